@@ -1,0 +1,21 @@
+"""Transitions, the spaces they live in, and their collection from Gymnasium."""
+
+from torchvfa.data.collection import Collector, collect
+from torchvfa.data.evaluation import evaluate
+from torchvfa.data.policies import Exploration, Policy, action_probabilities, importance_ratios
+from torchvfa.data.spaces import Spaces
+from torchvfa.data.transitions import Batches, Data, Transitions
+
+__all__ = [
+    "Batches",
+    "Collector",
+    "Data",
+    "Exploration",
+    "Policy",
+    "Spaces",
+    "Transitions",
+    "action_probabilities",
+    "collect",
+    "evaluate",
+    "importance_ratios",
+]

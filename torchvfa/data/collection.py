@@ -1,0 +1,187 @@
+"""Gathering transitions from an environment."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from torchvfa.data.environments import Environment, SingleDriver, VectorDriver, env_spaces, make_env
+from torchvfa.data.policies import Exploration, Policy, query
+from torchvfa.data.spaces import Spaces
+from torchvfa.data.transitions import Transitions
+from torchvfa.inputs import check_count
+
+
+def collect(
+    env: Environment,
+    policy: Policy | None = None,
+    *,
+    steps: int,
+    seed: int | None = None,
+    exploration: Exploration | None = None,
+    grid_points: int | None = None,
+) -> Transitions:
+    """Reset ``env`` and gather exactly ``steps`` transitions from it.
+
+    Args:
+        env: An id, an environment or a vector environment, whose copies' rows come one copy after another.
+        policy: Maps ``(n, d)`` states to action indices or probabilities. None acts uniformly at random.
+        steps: The number of rows.
+        seed: Seeds the environment and every random choice.
+        exploration: Mixes random actions into ``policy``.
+        grid_points: For Box actions, the number of values that each coordinate takes.
+
+    Returns:
+        The rows. They have ``action_probability`` if the policy gave probabilities and ``exploration`` is None.
+    """
+    steps = check_count("steps", steps)
+    with Collector(env, seed=seed, grid_points=grid_points, policy=policy) as collector:
+        return collector.collect(policy, steps=steps, exploration=exploration)
+
+
+class Collector:
+    """Gathers transitions in instalments: an episode that one call leaves unfinished goes on in the next.
+
+    Args:
+        env, seed, grid_points: As for `collect`.
+        policy: A method's greedy policy, whose spaces ``env`` must match and whose action grid is then the default.
+
+    Attributes:
+        steps, episodes: How many rows have been gathered, and how many episodes have ended.
+        returns: The undiscounted returns of the episodes that ended during the latest call.
+    """
+
+    def __init__(
+        self, env: Environment, *, seed: int | None = None, grid_points: int | None = None, policy: Policy | None = None
+    ) -> None:
+        seed = None if seed is None else check_count("seed", seed, 0)
+        self.env, self._owned = make_env(env), isinstance(env, str)
+        known: Spaces | None = getattr(policy, "spaces", None)
+        if known and known.action_space and grid_points is None:
+            grid_points = known.action_space.get("points")
+        self.spaces = env_spaces(self.env, grid_points)
+        if known:
+            known.merge(self.spaces)
+        self._n_actions = self.spaces.n_actions or 0
+        self._rng = np.random.default_rng(None if seed is None else [seed, 1])  # not the environment's own stream
+        driver: Any = VectorDriver if isinstance(self.env, VectorEnv) else SingleDriver
+        self._driver: SingleDriver | VectorDriver = driver(self.env, self.spaces, seed)
+        self.copies = len(self._driver.states)
+        self.steps = self.episodes = 0
+        self.returns: list[float] = []
+        self._begin_episodes(0)
+
+    def _begin_episodes(self, first_id: int) -> None:
+        self._ids = list(range(first_id, first_id + self.copies))
+        self._totals = [0.0] * self.copies
+        self._held: list[list[int]] = [[] for _ in range(self.copies)]
+
+    def __enter__(self) -> "Collector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the environment, if it was made here from an id."""
+        if self._owned:
+            self.env.close()
+
+    def collect(
+        self,
+        policy: Policy | None = None,
+        *,
+        steps: int,
+        episodes: int | None = None,
+        exploration: Exploration | None = None,
+    ) -> Transitions:
+        """Gather ``steps`` rows, or stop sooner once ``episodes`` episodes have ended."""
+        driver, totals, ids = self._driver, self._totals, self._ids
+        rows: list[list[tuple[Any, ...]]] = [[] for _ in range(self.copies)]
+        choices = self._choices(policy, exploration)
+        self.returns, missing, enough = [], steps, episodes or math.inf
+        while missing > 0 and len(self.returns) < enough:
+            states, (actions, chances) = driver.states, next(choices)
+            for copy, outcome in enumerate(driver.step(actions)):
+                if outcome is None:
+                    continue
+                if missing > 0:
+                    rows[copy].append((states[copy], actions[copy], chances[copy], ids[copy], *outcome))
+                    missing -= 1
+                totals[copy] += outcome[1]
+                if outcome[2] or outcome[3]:
+                    self.returns.append(totals[copy])
+                    totals[copy], ids[copy], self._held[copy] = 0.0, max(ids) + 1, []
+        data = self._assemble([part for part in rows if part])
+        self.steps, self.episodes = self.steps + len(data), self.episodes + len(self.returns)
+        return data
+
+    def _choices(
+        self, policy: Policy | None, exploration: Exploration | None
+    ) -> Iterator[tuple[list[int], list[float]]]:
+        """Each step's actions and their probabilities, which are NaN where unknown."""
+        unknown, uniform = [math.nan] * self.copies, [1 / self._n_actions] * self.copies
+        while policy is None and exploration is None:
+            for actions in self._rng.integers(self._n_actions, size=(256, self.copies)).tolist():
+                yield actions, uniform
+        while exploration is None:
+            yield self._ask(policy)
+        while True:
+            self._held = [held or exploration.draw(self._rng, self._n_actions) for held in self._held]
+            actions = [0] * self.copies if all(self._held) else self._ask(policy)[0]
+            yield [held.pop() if held else action for held, action in zip(self._held, actions, strict=True)], unknown
+
+    def _ask(self, policy: Policy | None) -> tuple[list[int], list[float]]:
+        states, unknown = self._driver.states, [math.nan] * self.copies
+        if policy is None:
+            return self._rng.integers(self._n_actions, size=self.copies).tolist(), unknown
+        if self.copies == 1 and hasattr(policy, "choose"):  # a method's greedy policy
+            return [policy.choose(states[0])], unknown
+        batch = np.array(states, dtype=np.result_type(states[0], np.float32))
+        answer = query(policy, torch.from_numpy(batch), self._n_actions).numpy()
+        if answer.ndim == 1:
+            return answer.tolist(), unknown
+        cumulative = answer.cumsum(1)
+        actions = (cumulative > self._rng.random((self.copies, 1)) * cumulative[:, -1:]).argmax(1)
+        return actions.tolist(), answer[np.arange(self.copies), actions].tolist()
+
+    def _assemble(self, rows: list[list[tuple[Any, ...]]]) -> Transitions:
+        columns = zip(*(row for part in rows for row in part), strict=True)
+        state, action, chance, episode, next_state, reward, terminated, truncated = map(np.array, columns)
+        seams = np.cumsum([len(part) for part in rows])[:-1] - 1  # the last row before another copy's rows
+        truncated[seams] |= ~terminated[seams].astype(bool)
+        try:
+            return Transitions(
+                state=state,
+                action=action,
+                reward=reward,
+                next_state=next_state,
+                terminated=terminated,
+                truncated=truncated,
+                episode=episode,
+                action_probability=None if np.isnan(chance).any() else chance,
+                spaces=self.spaces,
+            )
+        except ValueError as error:
+            raise ValueError(f"env returned invalid data: {error}") from None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data with which another collector carries on from here."""
+        return {
+            "rng": self._rng.bit_generator.state,
+            "counts": [self.steps, self.episodes],
+            "episodes": [list(self._ids), list(self._totals), [list(held) for held in self._held]],
+            "position": self._driver.position(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on from `state_dict`: mid-episode in a single environment, from fresh episodes in a vector one."""
+        self._rng.bit_generator.state = state["rng"]
+        self.steps, self.episodes = state["counts"]
+        if self._driver.replay(state["position"]):
+            self._ids, self._totals, self._held = state["episodes"]
+        else:
+            self._begin_episodes(max(state["episodes"][0]) + 1)

@@ -1,0 +1,97 @@
+"""Objects that can be described as plain data and rebuilt from it, without pickle."""
+
+import inspect
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_TORCH_CLASSES = "Sequential Linear Identity Flatten LayerNorm ReLU LeakyReLU ELU GELU SiLU Tanh Sigmoid Softplus"
+_REGISTRY: dict[str, type] = {f"torch.nn.{name}": getattr(nn, name) for name in _TORCH_CLASSES.split()}
+
+
+class Part:
+    """Marks a class of this library as one that ``load`` may build.
+
+    A part keeps each constructor argument in an attribute of the same name, which is where `describe` reads it.
+    Subclasses defined elsewhere are never registered, so a file cannot choose what gets imported or called.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("torchvfa."):
+            _REGISTRY[cls.__name__] = cls
+
+
+class FittedModule(Part, nn.Module):
+    """A module whose buffers get their shapes from data. Loading a ``state_dict`` resizes them to the saved shapes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(_before_load)
+
+    def register_fitted(self, *names: str, dtype: torch.dtype = torch.float64) -> None:
+        """Declare buffers that stay empty until a fit assigns to them."""
+        for name in names:
+            self.register_buffer(name, torch.empty(0, dtype=dtype))
+
+    def _make_room(self, state: dict[str, Any], prefix: str) -> None:
+        """Take the shape of a ``state_dict`` that is about to be loaded."""
+        for name, buffer in list(self.named_buffers(recurse=False, remove_duplicate=False)):
+            if prefix + name in state:
+                setattr(self, name, state[prefix + name].new_empty(state[prefix + name].shape, device=buffer.device))
+
+
+def _before_load(module: FittedModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    module._make_room(state, prefix)
+
+
+def describe(value: Any) -> Any:
+    """Turn ``value`` into a tree of class names and plain arguments that ``torch.load(weights_only=True)`` accepts."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str, torch.dtype):
+        return value
+    if isinstance(value, Tensor | np.ndarray):
+        return value.detach().cpu().clone() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+    if isinstance(value, list | tuple | nn.ModuleList):
+        return [describe(item) for item in value]
+    if isinstance(value, dict):
+        return {"items": {key: describe(item) for key, item in value.items()}}
+    for name, cls in _REGISTRY.items():
+        if type(value) is cls:
+            return {"class": name, "arguments": {key: describe(item) for key, item in _arguments(value).items()}}
+    return {"foreign": getattr(value, "__qualname__", type(value).__qualname__)}
+
+
+def _arguments(part: Any) -> dict[str, Any]:
+    if isinstance(part, nn.Sequential):
+        return dict(part._modules)
+    names = [
+        parameter.name
+        for parameter in inspect.signature(type(part)).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+    if isinstance(part, Part):
+        return {name: getattr(part, name) for name in names}
+    names = [name for name in names if name not in ("device", "dtype")]
+    return {name: part.bias is not None if name == "bias" else getattr(part, name) for name in names}
+
+
+def build(tree: Any) -> Any:
+    """Rebuild what `describe` described, from registered classes only."""
+    if isinstance(tree, list):
+        return [build(item) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if "items" in tree:
+        return {key: build(item) for key, item in tree["items"].items()}
+    if tree.get("class") not in _REGISTRY:
+        raise ValueError(
+            f"The saved method uses {tree.get('foreign') or tree.get('class')}, which is not part of torchvfa. "
+            "Build the method as you did for training and call load(path, into=method)."
+        )
+    cls, arguments = _REGISTRY[tree["class"]], {key: build(item) for key, item in tree["arguments"].items()}
+    return nn.Sequential(OrderedDict(arguments)) if cls is nn.Sequential else cls(**arguments)
