@@ -1,0 +1,34 @@
+"""Backward elimination: removing the units that the others can best stand in for."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def eliminate(gram: Tensor, weights: Tensor, *, at_least: int = 0, tolerance: float = 0.0) -> tuple[Tensor, Tensor]:
+    """Remove units one at a time, cheapest first, folding each into the rest by least squares.
+
+    A unit's cost is the squared change in the network's output, measured by ``gram``, that is left after the fold.
+
+    Args:
+        gram: The units' inner products, ``(k, k)``, with enough ridge to be positive definite.
+        weights: ``(k, m)``, for ``m`` outputs.
+        at_least: How many units must go.
+        tolerance: Beyond those, units go while they cost less than this.
+
+    Returns:
+        The ``(k,)`` mask of removed units, and the new weights, which are zero for them.
+    """
+    inverse, weights = torch.cholesky_inverse(torch.linalg.cholesky(gram)), weights.clone()
+    removed = torch.zeros(len(gram), dtype=torch.bool, device=gram.device)
+    for count in range(len(gram)):
+        cost, unit = (weights.square().sum(1) / inverse.diagonal()).masked_fill_(removed, math.inf).min(0)
+        if count >= at_least and not cost < tolerance:
+            break
+        row = inverse[unit].clone()
+        share = row / row[unit]
+        weights.addr_(share, weights[unit].clone(), alpha=-1)
+        inverse.addr_(share, row, alpha=-1)
+        removed[unit] = True
+    return removed, weights.masked_fill_(removed[:, None], 0)

@@ -1,0 +1,6 @@
+"""Feature layers, kernels and interpolators."""
+
+from torchvfa.nn.bases import *
+from torchvfa.nn.interpolators import *
+from torchvfa.nn.kernels import *
+from torchvfa.nn.rbf import RBF, AdaptiveRBF

@@ -1,0 +1,1 @@
+"""Fixed feature maps."""

@@ -1,0 +1,144 @@
+"""Layers of Gaussian radial basis functions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchvfa.inputs import as_indices, as_matrix, as_tensor, check_count, check_entries, check_number
+from torchvfa.nn.gaussians import Gaussians, Periods
+from torchvfa.parts import Part
+
+
+class RBF(Part, nn.Module):
+    """``(..., d) -> (..., k)``: exp(−½‖(x − c)/width‖²), differentiable in inputs, centres and widths.
+
+    Args:
+        centers: ``(k, d)``. Floating-point tensors and arrays set the layer's dtype.
+        widths: A float, ``(k,)``, ``(1, d)`` or ``(k, d)``. An infinite width ignores its coordinate.
+        periods: Each coordinate's period, or None where it has none.
+        normalize: Whether to scale the outputs to sum to one.
+    """
+
+    def __init__(self, centers: Any, widths: Any, *, periods: Periods = None, normalize: bool = False) -> None:
+        super().__init__()
+        typed = str(getattr(centers, "dtype", "")).endswith(("float32", "float64"))
+        centers = as_matrix("centers", centers, dtype=None if typed else torch.get_default_dtype())
+        self.out_features, self.in_features = centers.shape
+        self.periods = check_periods(periods, self.in_features)
+        self.normalize = normalize
+        self.centers = nn.Parameter(centers.detach().clone())
+        # Inverses keep an ignored coordinate finite, as optimisers and target networks need it to be.
+        self.inverse_widths = nn.Parameter(_inverse_widths(widths, centers))
+
+    @property
+    def widths(self) -> Tensor:
+        """``(k, d)``, infinite where a unit ignores a coordinate."""
+        return 1 / self.inverse_widths.abs()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x if isinstance(x, Tensor) else as_tensor("input", x, device=self.centers.device)
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"input must have shape (..., {self.in_features}), got {tuple(x.shape)}.")
+        return self._outputs(x.reshape(-1, self.in_features)).reshape(*x.shape[:-1], self.out_features)
+
+    def gaussians(self, slots: Tensor | slice = slice(None)) -> Gaussians:
+        """The units in ``slots`` as they are now, prepared for repeated evaluation."""
+        return Gaussians(self.centers[slots], self.inverse_widths[slots], self.periods)
+
+    def _outputs(self, x: Tensor, slots: Tensor | slice = slice(None)) -> Tensor:
+        if self.normalize:
+            return (self.gaussians(slots).exponents(x) * math.log(2)).softmax(1).to(self.centers.dtype)
+        return self.gaussians(slots)(x, self.centers.dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+class AdaptiveRBF(RBF):
+    """``(..., d) -> (..., capacity)``: an RBF layer that gains and loses units in place, and is zero in free slots.
+
+    Its tensors never change shape, so optimisers, checkpoints and the next layer stay valid. It starts empty.
+
+    Args:
+        in_features: d.
+        capacity: The number of slots.
+        periods, normalize: As for `RBF`.
+    """
+
+    active: Tensor
+
+    def __init__(self, in_features: int, capacity: int, *, periods: Periods = None, normalize: bool = False) -> None:
+        shape = check_count("capacity", capacity), check_count("in_features", in_features)
+        super().__init__(torch.zeros(shape), math.inf, periods=periods, normalize=normalize)
+        self.capacity = self.out_features
+        self.register_buffer("active", torch.zeros(capacity, dtype=torch.bool))
+
+    @property
+    def n_active(self) -> int:
+        """The number of slots that hold a unit."""
+        return int(self.active.sum())
+
+    @property
+    def slots(self) -> Tensor:
+        """The indices of the slots that hold a unit, in order."""
+        return self.active.nonzero()[:, 0]
+
+    @torch.no_grad()
+    def grow(self, centers: Any, widths: Any) -> Tensor:
+        """Put new units in the first free slots, and return those slots. If they do not all fit, nothing changes."""
+        centers = as_tensor("centers", centers, dtype=self.centers.dtype, device=self.centers.device)
+        if centers.shape == (0, self.in_features):
+            return self.slots[:0]
+        centers = centers[None] if centers.shape == (self.in_features,) else centers
+        centers = as_matrix("centers", centers, columns=self.in_features)
+        inverse_widths = _inverse_widths(widths, centers)
+        slots = (~self.active).nonzero()[: len(centers), 0]
+        if len(slots) < len(centers):
+            raise ValueError(
+                f"centers has {len(centers)} units, but only {len(slots)} slots of the capacity of {self.capacity} "
+                "are free. Prune some units first, or raise the capacity."
+            )
+        self.centers[slots], self.inverse_widths[slots], self.active[slots] = centers, inverse_widths, True
+        return slots
+
+    @torch.no_grad()
+    def prune(self, slots: Any) -> None:
+        """Free the given slots: indices, or a boolean mask over all slots. The other units keep theirs."""
+        chosen = torch.atleast_1d(as_tensor("slots", slots, device=self.active.device))
+        if str(getattr(slots, "dtype", "")).endswith("bool"):
+            if chosen.shape != self.active.shape:
+                raise ValueError(f"slots, as a mask, must have shape ({self.capacity},), got {tuple(chosen.shape)}.")
+            chosen = chosen.nonzero()
+        chosen = as_indices("slots", chosen, below=self.capacity)
+        check_entries("slots", chosen, self.active[chosen], "the indices of active slots")
+        self.centers[chosen], self.inverse_widths[chosen], self.active[chosen] = 0, 0, False
+
+    def _outputs(self, x: Tensor, slots: Tensor | slice = slice(None)) -> Tensor:
+        slots = self.slots
+        return self.centers.new_zeros(len(x), self.capacity).index_copy(1, slots, super()._outputs(x, slots))
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, capacity={self.capacity}, n_active={self.n_active}"
+
+
+def check_periods(periods: Periods, size: int | None = None) -> list[float | None] | None:
+    """Return ``periods`` as a list of positive floats and Nones, which has ``size`` entries if that is given."""
+    if periods is None:
+        return None
+    if size not in (None, len(periods)):
+        raise ValueError(f"periods must have {size} entries, one for each coordinate, got {len(periods)}.")
+    return [None if period is None else check_number("periods", period, 0, strict=True) for period in periods]
+
+
+def _inverse_widths(widths: Any, centers: Tensor) -> Tensor:
+    widths = as_tensor("widths", widths, dtype=torch.float64, device=centers.device).detach()
+    k, d = centers.shape
+    if widths.shape not in ((), (k,), (k, 1), (1, d), (k, d)):
+        raise ValueError(
+            f"widths must be a float or have shape ({k},), (1, {d}) or ({k}, {d}), got {tuple(widths.shape)}."
+        )
+    inverse = (1 / widths).to(centers.dtype)
+    check_entries("widths", widths, (widths > 0) & inverse.isfinite(), "positive numbers")
+    return (inverse[:, None] if inverse.ndim == 1 else inverse).expand(k, d).contiguous()
