@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.methods.contract import MethodContract, changed, swing_up, swing_up_features
+from torchvfa import Transitions
+from torchvfa.methods import SARSA, TD, DivergenceError
+
+
+class TestTD(MethodContract):
+    def make(self, **options):
+        return TD(swing_up_features(), **{"gamma": 0.9, "lam": 0.7} | options)
+
+
+class TestSARSA(MethodContract):
+    def make(self, **options):
+        return SARSA(swing_up_features(), **{"gamma": 0.9} | options)
+
+
+def online_lambda_return(phi, next_phi, reward, gamma, lam, step_size):
+    """The forward view on one trajectory: after each step, redo every update with the returns known so far."""
+    history = [torch.zeros(phi.shape[1], dtype=torch.float64)]
+    for horizon in range(1, len(phi) + 1):
+        returns = [history[horizon - 1] @ next_phi[horizon - 1]]
+        for t in reversed(range(horizon)):
+            returns.append(reward[t] + gamma * ((1 - lam) * history[t] @ next_phi[t] + lam * returns[-1]))
+        weights = history[0]
+        for t, target in enumerate(reversed(returns[1:])):
+            weights = weights + step_size * (target - weights @ phi[t]) * phi[t]
+        history.append(weights)
+    return history[-1]
+
+
+@pytest.mark.parametrize("lam", [0.0, 0.8, 1.0])
+def test_td_equals_the_online_lambda_return_algorithm(lam):
+    data, features = swing_up()[:25], swing_up_features().requires_grad_(False)
+    method = TD(features, gamma=0.9, lam=lam, step_size=0.1)
+    method.fit(data)
+    expected = online_lambda_return(features(data.state), features(data.next_state), data.reward, 0.9, lam, 0.1)
+    assert_close(method.weights, expected)
+
+
+def test_sarsa_equals_the_forward_view_on_state_action_features():
+    data, features = swing_up()[:25], swing_up_features().requires_grad_(False)
+    data = changed(data, terminated=torch.arange(25) == 24)
+    method = SARSA(features, gamma=0.9, lam=0.8, step_size=0.1)
+    method.fit(data)
+    phi = (features(data.state)[:, :, None] * torch.eye(3)[data.action][:, None]).flatten(1)
+    next_phi = torch.cat([phi[1:], 0 * phi[:1]])
+    assert_close(method.weights.flatten(), online_lambda_return(phi, next_phi, data.reward, 0.9, 0.8, 0.1))
+
+
+def test_updates_carry_the_trace_across_batches():
+    data, whole, pieces = swing_up(), TestTD().make(), TestTD().make()
+    whole.fit(data)
+    for start in range(0, len(data), 15):
+        pieces.update(data[start : start + 15])
+    assert_close(pieces.weights, whole.weights)
+
+
+def test_importance_ratios_give_the_target_policys_value():
+    # One state. Action 1 pays 1 and action 0 nothing, so always taking action 1 is worth 1/(1 − γ).
+    action, ones = torch.arange(4000) % 2, torch.ones(4000)
+    data = Transitions(
+        state=ones, next_state=ones, action=action, reward=action, terminated=0 * ones, action_probability=ones / 2
+    )
+    method = TD(lambda state: state, gamma=0.5, lam=0.5, step_size=0.05)
+    method.fit(data, lambda state: torch.ones(len(state)))
+    assert method([1.0]).item() == pytest.approx(2)
+
+
+def test_divergence_is_an_error_that_changes_nothing():
+    method = TD(swing_up_features(), gamma=0.9, step_size=1e4)
+    with pytest.raises(DivergenceError, match="step_size"):
+        method.fit(swing_up())
+    assert method.spaces is None
+    assert not len(method.weights)

@@ -1,0 +1,62 @@
+"""The ``torchvfa`` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torchvfa import evaluate, storage
+from torchvfa.data.environments import make_env
+
+_USER_ERRORS = (ValueError, TypeError, RuntimeError, OSError, ImportError, MemoryError, argparse.ArgumentError)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a subcommand. Bad input ends it with a short message and a non-zero exit status."""
+    parser = argparse.ArgumentParser(prog="torchvfa", description="Value functions that build their own features.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("fit", help="train a method; see `torchvfa fit --help`", add_help=False)
+    scoring = commands.add_parser("evaluate", help="run a trained method's greedy policy")
+    scoring.add_argument("path", help="a run's folder, a checkpoint or a saved method")
+    scoring.add_argument("--env", help="the environment, as ID or module:ID (default: the run's own)")
+    scoring.add_argument("--episodes", type=int, default=20, help="how many episodes to run (default: 20)")
+    scoring.add_argument("--seed", type=int, default=0, help="the first episode's seed (default: 0)")
+    scoring.add_argument("--max_steps", type=int, help="cut episodes here (default: the time limit, or else 10,000)")
+    scoring.add_argument("--render", action="store_true", help="show the episodes in a window")
+    options, rest = parser.parse_known_args(arguments)
+    try:
+        if options.command == "fit":
+            from torchvfa.training.cli import fit  # Lightning takes seconds to import
+
+            fit(rest)
+        elif rest:
+            raise ValueError(f"evaluate does not take {' '.join(rest)}. See `torchvfa evaluate --help`.")
+        else:
+            _evaluate(options)
+    except _USER_ERRORS as error:
+        sys.exit(f"torchvfa: error: {_one_line(error)}")
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    path = storage.find(options.path)
+    contents = storage.read(path)
+    env_id = options.env or contents[storage.HEADER].get("env")
+    if not env_id:
+        raise ValueError(f"{path} names no environment. Pass one as --env ID.")
+    if not options.env and ":" in env_id:  # a file must not choose what gets imported
+        raise ValueError(f"{path} was trained on {env_id}. To import that module, pass --env {env_id}.")
+    env: Any = make_env(env_id, **({"render_mode": "human"} if options.render else {}))
+    with env:
+        settings = {"episodes": options.episodes, "seed": options.seed, "max_steps": options.max_steps}
+        returns = evaluate(storage.restore(contents), env, **settings)
+    print(f"Greedy return: {returns.mean():.2f} ± {returns.std(correction=0):.2f} over {len(returns)} episodes")
+    print(f"Environment:   {env_id}\nCheckpoint:    {path}")
+
+
+def _one_line(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return text if len(text) <= 500 else f"{text[:250]} … {text[-250:]}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,251 @@
+"""Equi-gradient TD(λ) (Loth, Davy, Coulom & Preux, 2006)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from torchvfa.adapt import eliminate
+from torchvfa.data import Batches, Policy, Spaces, Transitions
+from torchvfa.functional import discounted_sums
+from torchvfa.inputs import (
+    as_indices,
+    as_matrix,
+    as_vector,
+    check_callable,
+    check_choice,
+    check_count,
+    check_entries,
+    check_number,
+    input_dtype,
+)
+from torchvfa.methods.adaptive.network import GaussianNetwork
+from torchvfa.methods.adaptive.stop_rules import STOP_RULES, stop_rule
+from torchvfa.methods.base import Diagnostics, Model, check_converging
+from torchvfa.methods.targets import Backup, root_mean_square
+from torchvfa.nn.gaussians import Gaussians, Periods
+from torchvfa.solvers import System, homotopy
+
+_SHARED = -1  # the action of a unit that adds to every action's value
+_DESCENT_ROWS = 2000
+_FIT_PASSES = 20
+
+
+class _Dictionary(NamedTuple):
+    """The units that a descent chooses from, a row each."""
+
+    centers: Tensor
+    inverse_widths: Tensor
+    actions: Tensor
+    weights: Tensor
+
+    def select(self, rows: Tensor) -> "_Dictionary":
+        return _Dictionary(*(column[rows] for column in self))
+
+
+class EquiGradientTD(GaussianNetwork):
+    """TD(λ) on a Gaussian network that starts empty and builds itself.
+
+    Each update regresses the λ-weighted TD errors on the present units and on new ones centred at the visited states.
+    It follows the LASSO path only as far as the stop rule, and adds that fit in full: there is no learning rate.
+
+    Args:
+        gamma: The discount, in [0, 1].
+        model: With a model it learns V, as in the paper. Without one it learns Q, or V if the data has no actions.
+        lam: The trace parameter λ, in [0, 1].
+        widths: The candidates' widths, as fractions of each coordinate's range.
+        preference: How many times cheaper it is to change a present unit than to add one.
+        stop, stop_ratio: End the descent where ‖ŷ‖² (``"fitted"``) or ‖y − ŷ‖² (``"residual"``) is ``stop_ratio``·‖y‖².
+        residual_gradient: Regress the one-step TD errors on φ − γφ′ instead. Biased if transitions are stochastic.
+        symmetry: Maps ``(n, d)`` states to mirror images of equal value. For Q it also needs an attribute ``actions``,
+            which lists each action's mirror image.
+        periods: Each coordinate's period, or None where it has none.
+        capacity: The most units. Beyond it, those that the others can best stand in for are folded into them.
+        max_candidates: The most new units that one descent considers.
+        n_actions, seed: As for `Method`.
+    """
+
+    controls = True
+
+    unit_actions: Tensor
+    visited: Tensor  # (2, d): the lowest and highest coordinates seen
+
+    def __init__(
+        self,
+        *,
+        gamma: float,
+        model: Model | None = None,
+        lam: float = 0.7,
+        widths: Sequence[float] = (0.04, 0.08, 0.16),
+        preference: float = 2.0,
+        stop: str = "fitted",
+        stop_ratio: float = 0.7,
+        residual_gradient: bool = False,
+        symmetry: Callable[[Tensor], Any] | None = None,
+        periods: Periods = None,
+        capacity: int = 256,
+        max_candidates: int = 600,
+        n_actions: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(gamma=gamma, n_actions=n_actions, model=model, capacity=capacity, periods=periods, seed=seed)
+        fractions = as_vector("widths", widths)
+        check_count("the number of widths", len(fractions))
+        check_entries("widths", fractions, fractions > 0, "positive numbers")
+        self.widths = fractions.tolist()
+        self.lam = check_number("lam", lam, 0, 1)
+        self.preference = check_number("preference", preference, 0, strict=True)
+        self.stop = check_choice("stop", stop, STOP_RULES)
+        self.stop_ratio = check_number("stop_ratio", stop_ratio, 0, 1, strict=True)
+        self.residual_gradient = residual_gradient
+        self.symmetry = None if symmetry is None else check_callable("symmetry", symmetry)
+        self.max_candidates = check_count("max_candidates", max_candidates)
+        self.register_fitted("visited")
+        self.register_buffer("unit_actions", torch.full((self.capacity,), _SHARED))
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return self.model is None and spaces.n_actions is not None
+
+    def _build(self, spaces: Spaces) -> None:
+        self._mirrored_actions = [0]
+        if self.symmetry is not None and self.n_actions:
+            if not hasattr(self.symmetry, "actions"):
+                raise ValueError("symmetry must have an attribute `actions`, each action's mirror image, to learn Q.")
+            count = self.n_actions
+            self._mirrored_actions = as_indices(
+                "symmetry.actions", self.symmetry.actions, length=count, below=count
+            ).tolist()
+        super()._build(spaces)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.visited = self.visited.new_empty(0)
+
+    def _outputs(self, state: Tensor) -> Tensor:
+        if self.symmetry is None:
+            return super()._outputs(state)
+        outputs = super()._outputs(torch.cat([state, self._mirror(state)]))
+        return outputs[: len(state)] + outputs[len(state) :, self._mirrored_actions]
+
+    def _mirror(self, state: Tensor) -> Tensor:
+        assert self.symmetry is not None
+        image = self.symmetry(state.to(input_dtype(self.symmetry)))
+        return as_matrix("symmetry's output", image, rows=len(state), columns=state.shape[1], dtype=torch.float64)
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        self._reset()
+        for batch in batches:
+            self._visit(batch)
+        for _ in range(_FIT_PASSES):
+            diagnostics = [self._update(batch, policy) for batch in batches][-1]
+        return diagnostics
+
+    def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
+        self._visit(data)
+        parts = torch.arange(len(data), device=self.device).tensor_split(-(-len(data) // _DESCENT_ROWS))
+        reports = [self._descend(data[rows], policy) for rows in parts]
+        totals = {key: sum(report[key] for report in reports) for key in reports[0]}
+        check_converging(self, self.weights, "Lower stop_ratio or lam, or use AdaptiveQ.")
+        return totals | {
+            "value/bellman_error": totals["value/bellman_error"] / len(parts),
+            "basis/n_active": self.n_active,
+        }
+
+    def _descend(self, data: Transitions, policy: Policy | None) -> Diagnostics:
+        """One equi-gradient descent, added to the network."""
+        state, next_state = data.state.double(), data.next_state.double()
+        next_values = self._outputs(next_state)
+        if self.n_actions and policy is None:
+            greedy = one_hot(next_values.argmax(1), self.n_actions).double()
+            backup = Backup.toward(data, greedy, gamma=self.gamma, lam=self.lam)
+        else:
+            backup = Backup.of(data, policy, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
+        errors = backup.errors(self._outputs(state), next_values, data.reward)
+        if self.residual_gradient:
+            target = backup.ratio.sqrt() * errors
+        else:
+            target = discounted_sums(backup.ratio * errors, backup.ratio * backup.carry)
+
+        units = self._dictionary(state, backup.action, target)
+        columns = self._columns(units, state, one_hot(backup.action, next_values.shape[1]).double())
+        if self.residual_gradient:
+            columns -= backup.discount[:, None] * self._columns(units, next_state, backup.next_weights)
+            columns *= backup.ratio.sqrt()[:, None]
+        # Columns keep their norms: a unit far from the trajectory must not become attractive.
+        solution = homotopy(
+            System.regression(columns, target),
+            1e-4 * float((target @ columns).abs().max()) / len(target),
+            factors=torch.ones_like(units.weights).masked_fill(units.weights != 0, 1 / self.preference),
+            stop=stop_rule(self.stop, self.stop_ratio, columns, target),
+            retire_at=-units.weights,
+        )
+        changes = self._adopt(units._replace(weights=units.weights + solution.x), state)
+        return changes | {"value/bellman_error": root_mean_square(errors), "solver/steps": solution.steps}
+
+    def _visit(self, data: Transitions) -> None:
+        states = torch.cat([self.visited.view(-1, data.state.shape[1]), data.state, data.next_state])
+        self.visited = torch.stack(states.aminmax(dim=0))
+
+    def _ranges(self) -> Tensor:
+        """Each coordinate's declared range, or the visited one where that is loose. Infinite if constant."""
+        low, high = self._bound().bounds
+        declared, visited = (high - low).to(self.device), self.visited[1] - self.visited[0]
+        ranges = torch.where(declared <= 100 * visited, declared, visited)
+        return ranges.masked_fill(ranges == 0, torch.inf)
+
+    def _dictionary(self, state: Tensor, action: Tensor, target: Tensor) -> _Dictionary:
+        """The present units, then a candidate for each width and state: for Q, one shared and one for its action."""
+        kinds = [action, torch.full_like(action, _SHARED)] if self.n_actions else [action]
+        count = max(self.max_candidates // (len(self.widths) * len(kinds)), 1)
+        rows = torch.arange(len(state))
+        if len(rows) > count:
+            chances = (target.abs() + target.abs().mean()).cpu().clamp_min(torch.finfo(target.dtype).tiny)
+            rows = torch.multinomial(chances / chances.max(), count, generator=self._generator())
+        actions = torch.cat([kind[rows] for kind in kinds]).repeat(len(self.widths))
+        inverse_widths = 1 / torch.outer(state.new_tensor(self.widths), self._ranges())
+        slots = self.layer.slots
+        return _Dictionary(
+            torch.cat([self.layer.centers[slots], state[rows].repeat(len(actions) // len(rows), 1)]),
+            torch.cat([self.layer.inverse_widths[slots], inverse_widths.repeat_interleave(len(kinds) * len(rows), 0)]),
+            torch.cat([self.unit_actions[slots], actions]),
+            torch.cat([self.weights[slots, self.unit_actions[slots]], state.new_zeros(len(actions))]),
+        )
+
+    def _reach(self, units: _Dictionary) -> Tensor:
+        """``(k, outputs)``: one where a unit adds to an output."""
+        actions = units.actions[:, None]
+        return ((actions == torch.arange(self.n_actions or 1, device=self.device)) | (actions == _SHARED)).double()
+
+    def _columns(self, units: _Dictionary, state: Tensor, action_weights: Tensor) -> Tensor:
+        """``(n, k)``: what each unit, at weight one, adds to the values mixed by ``(n, outputs)`` action weights."""
+        gaussians, reach = Gaussians(units.centers, units.inverse_widths, self.periods), self._reach(units)
+        columns = gaussians(state).mul_(action_weights @ reach.T)
+        if self.symmetry is not None:
+            columns.addcmul_(gaussians(self._mirror(state)), action_weights @ reach[:, self._mirrored_actions].T)
+        return columns
+
+    def _adopt(self, units: _Dictionary, state: Tensor) -> Diagnostics:
+        """Make the network the units of the dictionary that have a weight, or as many as fit."""
+        old_slots = self.layer.slots
+        kept = units.weights.nonzero()[:, 0]
+        units = units.select(kept)
+        if len(kept) > self.capacity:
+            removed, weights = eliminate(self._gram(units), units.weights[:, None], at_least=len(kept) - self.capacity)
+            kept, units = kept[~removed], units._replace(weights=weights[:, 0]).select(~removed)
+        new = kept >= len(old_slots)
+        slots = old_slots[kept[~new]]
+        self.layer.prune(old_slots[~torch.isin(old_slots, slots)])
+        grown = self.layer.grow(units.centers[new], 1 / units.inverse_widths[new])
+        self.unit_actions[grown] = units.actions[new]
+        self._set_weights(torch.cat([slots, grown]), units.weights[:, None] * self._reach(units))
+        return {"basis/added": len(grown), "basis/removed": len(old_slots) - len(slots)}
+
+    def _gram(self, units: _Dictionary) -> Tensor:
+        """The units' inner products, at their own centres and over all actions."""
+        actions = torch.eye(self.n_actions or 1, dtype=torch.float64, device=self.device)
+        columns = torch.cat([self._columns(units, units.centers, action[None]) for action in actions])
+        gram = columns.T @ columns
+        gram.diagonal().add_(1e-3)
+        return gram

@@ -1,0 +1,1 @@
+"""Methods that average their targets, and so cannot diverge."""

@@ -1,0 +1,1 @@
+"""Methods that generate features from their own errors or values."""

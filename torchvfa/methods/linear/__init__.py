@@ -1,0 +1,6 @@
+"""Methods that weight all of a given set of features."""
+
+from torchvfa.methods.linear.base import LinearMethod
+from torchvfa.methods.linear.td import SARSA, TD
+
+__all__ = ["SARSA", "TD", "LinearMethod"]

@@ -1,0 +1,67 @@
+"""Value functions that are linear in given features."""
+
+from torch import Tensor
+
+from torchvfa.data import Policy
+from torchvfa.inputs import check_callable
+from torchvfa.methods.base import Method, Model
+from torchvfa.nn.features import Features, evaluate_features
+from torchvfa.nn.rbf import RBF, AdaptiveRBF
+
+
+class LinearMethod(Method):
+    """V(s) = φ(s)·w, or Q(s, a) = φ(s)·wₐ.
+
+    Args:
+        features: φ, any module or function from ``(n, d)`` states to ``(n, k)`` features, dense or sparse.
+        gamma, n_actions, model, seed: As for `Method`.
+
+    Attributes:
+        weights: ``(k,)`` for V and ``(k, n_actions)`` for Q. Empty until there has been data.
+    """
+
+    weights: Tensor
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        n_actions: int | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(gamma=gamma, n_actions=n_actions, model=model, seed=seed)
+        self.features = check_callable("features", features)
+        self.register_fitted("weights")
+
+    def units(self) -> tuple[Tensor, Tensor] | None:
+        if not isinstance(self.features, RBF):
+            return None
+        slots = self.features.slots if isinstance(self.features, AdaptiveRBF) else slice(None)
+        return self.features.centers[slots], self.features.widths[slots]
+
+    def histograms(self) -> dict[str, Tensor]:
+        return {"basis/weights": self.weights}
+
+    def _reset(self) -> None:
+        self.weights = self.weights.new_empty(0)
+
+    def _phi(self, state: Tensor) -> Tensor:
+        return evaluate_features(self.features, state)
+
+    def _values(self, state: Tensor) -> Tensor:
+        if not len(self.weights):
+            return state.new_zeros((len(state), self.n_actions) if self.n_actions else len(state))
+        return self._phi(state) @ self.weights
+
+    def _evaluated_policy(self, policy: Policy | None) -> Policy | None:
+        """``policy``, or for Q by default the greedy policy as it is now, unaffected by later changes."""
+        if policy is not None or self.n_actions is None:
+            return policy
+        weights = self.weights.clone()
+        return lambda state: (self._phi(state) @ weights).argmax(1) if len(weights) else state.new_zeros(len(state))
+
+    def _set_weights(self, weights: Tensor) -> None:
+        """Adopt ``(k, outputs)`` weights, where V has one output."""
+        self.weights = (weights if self.n_actions else weights[:, 0]).contiguous()

@@ -1,0 +1,1 @@
+"""Methods that select a few of many given features."""

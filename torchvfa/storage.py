@@ -1,0 +1,91 @@
+"""Saving and loading methods. A file holds tensors and plain data only, and never chooses what is imported."""
+
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchvfa.data.files import atomic_write
+from torchvfa.methods import Method
+from torchvfa.parts import build, describe
+
+FORMAT = 1
+HEADER = "torchvfa"
+_PREFIX = "method."  # where a loop's state_dict keeps its method
+
+
+def header(method: Method) -> dict[str, Any]:
+    """What a saved method and a Lightning checkpoint hold under `HEADER`, beside their ``state_dict``."""
+    return {"format": FORMAT, "method": describe(method)}
+
+
+def save(method: Method, path: str | os.PathLike[str]) -> None:
+    """Write ``method`` to ``path``. An existing file is replaced only once the new one is complete."""
+    if not isinstance(method, Method):
+        raise TypeError(f"method must be a torchvfa method, got {type(method).__name__}.")
+    with atomic_write(path) as file:
+        torch.save({HEADER: header(method), "state_dict": method.state_dict(prefix=_PREFIX)}, file)
+
+
+def load(path: str | os.PathLike[str], *, into: Method | None = None) -> Method:
+    """Read a method from a saved method, a Lightning checkpoint, or the newest checkpoint under a folder.
+
+    Args:
+        path: The file or folder.
+        into: A method to load the learned state into. It is needed when a part, such as the features, is your own.
+    """
+    return restore(read(find(path)), into=into)
+
+
+def find(path: str | os.PathLike[str]) -> Path:
+    """``path`` if it is a file, or else the newest checkpoint under it."""
+    path = Path(path)
+    if path.is_file():
+        return path
+    checkpoints = list(path.rglob("*.ckpt"))
+    if not checkpoints:
+        found = "a folder with no .ckpt file" if path.exists() else "which does not exist"
+        raise FileNotFoundError(f"path must be a saved method, a checkpoint or a run's folder, got {path}, {found}.")
+    return max(checkpoints, key=lambda checkpoint: checkpoint.stat().st_mtime_ns)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The contents of a file that this library wrote."""
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
+            intact = archive.testzip() is None
+        contents = torch.load(path, map_location="cpu", weights_only=True) if intact else None
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError):
+        contents = None
+    if not isinstance(contents, dict) or not isinstance(contents.get(HEADER), dict) or "state_dict" not in contents:
+        raise ValueError(f"{path} is not a torchvfa method or checkpoint, or it is truncated or damaged.")
+    version = contents[HEADER].get("format")
+    if version != FORMAT:
+        raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT}. Upgrade torchvfa.")
+    return contents
+
+
+def restore(contents: dict[str, Any], *, into: Method | None = None) -> Method:
+    """The method in what `read` returned."""
+    tree = contents[HEADER]["method"]
+    state = {
+        key.removeprefix(_PREFIX): value for key, value in contents["state_dict"].items() if key.startswith(_PREFIX)
+    }
+    if into is None:
+        with torch.random.fork_rng(devices=[]):  # layers draw initial weights, which the saved ones replace
+            method = build(tree)
+        if not isinstance(method, Method):
+            raise ValueError(f"The file must describe a method, got {type(method).__name__}.")
+        method.load_state_dict(state, assign=True)  # assigning keeps the saved dtypes
+        return method
+    if not isinstance(into, Method) or tree.get("class") not in (None, *(cls.__name__ for cls in type(into).__mro__)):
+        raise TypeError(f"into must be a {tree.get('class', 'method')}, like the saved one, got {type(into).__name__}.")
+    try:
+        with into._all_or_nothing():
+            into.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"into must be built like the saved method. {' '.join(str(error).split())}") from None
+    return into

@@ -1,0 +1,7 @@
+"""Lightning loops and their TensorBoard output. Nothing else in the library imports Lightning."""
+
+from torchvfa.training.dashboard import Dashboard
+from torchvfa.training.loop import Loop
+from torchvfa.training.trajectory_td import TrajectoryTD
+
+__all__ = ["Dashboard", "Loop", "TrajectoryTD"]

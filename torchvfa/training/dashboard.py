@@ -1,0 +1,96 @@
+"""The callback that writes hyperparameters, histograms and pictures to TensorBoard."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
+from torch.utils.tensorboard.summary import hparams
+
+from torchvfa.inputs import check_count
+from torchvfa.parts import describe
+from torchvfa.training import pictures
+
+_TIME_SHARE = 0.04
+_SAMPLE_ROWS = 2000
+
+
+class Dashboard(pl.Callback):
+    """Loops add one of these by themselves. Pass your own to the Trainer to change its options.
+
+    Args:
+        every: Draw every so many rounds. By default it draws as often as 4% of the time allows. It always draws at
+            the end.
+        axes: The two coordinates that pictures show. The others are held at their medians.
+    """
+
+    def __init__(self, *, every: int | None = None, axes: tuple[int, int] = (0, 1)) -> None:
+        self.every = None if every is None else check_count("every", every)
+        self.axes = (check_count("axes", axes[0], 0), check_count("axes", axes[1], 0))
+        self._states: list[Tensor] = []
+        self._drawn_at = -1
+        self._due = 0.0
+
+    def on_train_start(self, trainer: pl.Trainer, loop: Any) -> None:
+        self._due = time.monotonic() + 0.1 / _TIME_SHARE
+        settings = {"env": loop.env_id, "seed": loop.seed} | dict(_flatten(describe(loop.method), "method"))
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):
+                _log_hyperparameters(logger, settings, trainer)
+            else:
+                logger.log_hyperparams(settings)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, loop: Any, *_: Any) -> None:
+        if loop.latest is not None:
+            state = loop.latest.state
+            self._states.append(state[:: 1 + len(state) // _SAMPLE_ROWS].cpu().double())
+            if sum(map(len, self._states)) > 2 * _SAMPLE_ROWS:
+                self._states = [torch.cat(self._states)[::2]]
+        if trainer.global_step % self.every == 0 if self.every else time.monotonic() >= self._due:
+            start = time.monotonic()
+            self._draw(trainer, loop)
+            self._due = start + (time.monotonic() - start) / _TIME_SHARE
+
+    def on_train_end(self, trainer: pl.Trainer, loop: Any) -> None:
+        if self._drawn_at != trainer.global_step:
+            self._draw(trainer, loop)
+
+    @torch.no_grad()
+    def _draw(self, trainer: pl.Trainer, loop: Any) -> None:
+        writers = [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        if not (writers and trainer.is_global_zero and self._states):
+            return
+        self._drawn_at, states = trainer.global_step, torch.cat(self._states)
+        samples = loop.method.histograms() | {"value/values": loop.method(states)}
+        images = dict(pictures.draw(loop.method, states, self.axes))
+        for writer in writers:
+            for key, sample in samples.items():
+                if sample.numel():
+                    writer.add_histogram(key, sample, loop.log_step, bins="sturges")
+            for key, image in images.items():
+                writer.add_image(key, image, loop.log_step, dataformats="HWC")
+
+
+def _log_hyperparameters(logger: TensorBoardLogger, settings: dict[str, Any], trainer: pl.Trainer) -> None:
+    """Write the HParams record alone. Lightning's own call would also log a made-up point on each metric's curve."""
+    logger.hparams.update(settings)
+    if trainer.is_global_zero:
+        metrics = dict.fromkeys(("policy/return", "value/bellman_error", "basis/n_active"), 0)
+        for summary in hparams({key: "None" if value is None else value for key, value in settings.items()}, metrics):
+            logger.experiment.file_writer.add_summary(summary)
+
+
+def _flatten(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The scalar settings in a description of a part, under dotted names."""
+    if isinstance(tree, dict):
+        yield name, tree.get("class") or tree.get("foreign")
+        for key, value in (tree.get("arguments") or tree.get("items") or {}).items():
+            yield from _flatten(value, f"{name}.{key}")
+    elif isinstance(tree, list) and any(isinstance(item, dict) for item in tree):
+        for index, item in enumerate(tree):
+            yield from _flatten(item, f"{name}.{index}")
+    elif not isinstance(tree, Tensor):
+        yield name, tree if tree is None or isinstance(tree, bool | int | float) else str(tree)
