@@ -1,0 +1,1 @@
+"""Policy iteration and off-policy evaluation, over any method that evaluates a policy."""

@@ -1,0 +1,1 @@
+"""Gradient TD methods, and the stability of linear TD."""
