@@ -1,7 +1,23 @@
 """Sparse solvers for A·x = b, in torch alone."""
 
-from torchvfa.solvers.path import homotopy
-from torchvfa.solvers.solution import Solution, SolverError, Status
+from torchvfa.solvers.lemke import lcp
+from torchvfa.solvers.path import StopRule, complementary, homotopy, lasso, max_penalty
+from torchvfa.solvers.pursuit import omp
+from torchvfa.solvers.solution import Path, Pursuit, Solution, SolverError, Status
 from torchvfa.solvers.system import System
 
-__all__ = ["Solution", "SolverError", "Status", "System", "homotopy"]
+__all__ = [
+    "Path",
+    "Pursuit",
+    "Solution",
+    "SolverError",
+    "Status",
+    "StopRule",
+    "System",
+    "complementary",
+    "homotopy",
+    "lasso",
+    "lcp",
+    "max_penalty",
+    "omp",
+]

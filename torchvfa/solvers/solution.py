@@ -3,7 +3,10 @@
 import enum
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+from torchvfa.inputs import check_count, check_number
 
 
 class Status(enum.Enum):
@@ -11,6 +14,7 @@ class Status(enum.Enum):
 
     SOLVED = "Solved."
     STOPPED = "Stopped early, as asked."
+    RAY = "The path runs off to infinity, so there may be no solution. Raise the penalty, or add a ridge term."
     MAX_STEPS = "The solver ran out of steps. Raise the penalty, or add a ridge term."
     INACCURATE = "The answer failed its optimality check. Raise the penalty, or add a ridge term."
 
@@ -32,6 +36,52 @@ class Solution:
     residual: float
     status: Status
     penalty: float
+
+
+@dataclass(frozen=True)
+class Path(Solution):
+    """The answer of `homotopy`: the last point, and the straight segments that lead to it.
+
+    Attributes:
+        penalties: ``(knots,)``, the penalty at each knot, from the first to ``penalty``. It rises where the path folds.
+        features: ``(m,)``, the features that were ever active.
+        weights: ``(knots, m)``, their weights at each knot.
+    """
+
+    penalties: Tensor
+    features: Tensor
+    weights: Tensor
+
+    def at(self, penalty: float) -> Tensor:
+        """The ``(k,)`` solution where the path first crosses ``penalty``."""
+        penalty = check_number("penalty", penalty, float(self.penalties.min()))
+        knot = int((self.penalties <= penalty).nonzero()[0])
+        weights = self.weights[knot]
+        if knot > 0:
+            above, below = self.penalties[knot - 1 : knot + 1].tolist()
+            weights = weights.lerp(self.weights[knot - 1], (penalty - below) / (above - below))
+        return torch.zeros_like(self.x).index_copy_(0, self.features, weights)
+
+
+@dataclass(frozen=True)
+class Pursuit(Solution):
+    """The answer of `omp`: the last fit, and the nested fits that lead to it.
+
+    Attributes:
+        order: ``(size,)``, the features in the order of selection, forced ones first.
+        gains: ``(size,)``, what each gained: the fall in mean squared error, summed over targets. Where A is not
+            symmetric there is no such error, and the gain is the feature's squared score.
+        weights: ``(size + 1, size)`` or ``(size + 1, size, m)``. Row i is the fit on the first i features of ``order``.
+    """
+
+    order: Tensor
+    gains: Tensor
+    weights: Tensor
+
+    def at(self, size: int) -> Tensor:
+        """The fit on the first ``size`` features, or on all of them if there are fewer. Shaped like ``x``."""
+        size = min(check_count("size", size, 0), len(self.order))
+        return torch.zeros_like(self.x).index_copy_(0, self.order, self.weights[size])
 
 
 class SolverError(RuntimeError):
