@@ -41,7 +41,8 @@ def omp(
     left, correlation, free = own.clone(), b.clone(), own > 0
     floor = 1e-24 * float((b.square().sum(1) / own).where(free, 0).max())
     order: list[int] = []
-    gains, fits, columns = [], [b[:0]], b.new_zeros(k, 0)
+    gains: list[float] = []
+    fits, columns = [b[:0]], b.new_zeros(k, 0)
     while len(order) < limit:
         scores = (correlation.square().sum(1) / (own if score == "own" else left)).where(free, 0)
         is_forced = bool(queue)

@@ -139,7 +139,7 @@ def per_feature(name: str, value: Any, system: System) -> Tensor:
 
 
 def _as_factor(name: str, value: Any, like: Tensor | None = None) -> Tensor:
-    rows, columns, device = (None, None, None) if like is None else (*like.shape, like.device)
+    (rows, columns), device = ((None, None), None) if like is None else (like.shape, like.device)
     matrix = as_matrix(name, value, rows=rows, columns=columns, dtype=torch.float64, device=device).detach()
     if matrix.layout == torch.strided and (like is None or not like.is_sparse):
         return matrix
