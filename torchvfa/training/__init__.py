@@ -2,6 +2,7 @@
 
 from torchvfa.training.dashboard import Dashboard
 from torchvfa.training.loop import Loop
+from torchvfa.training.policy_iteration import PolicyIteration
 from torchvfa.training.trajectory_td import TrajectoryTD
 
-__all__ = ["Dashboard", "Loop", "TrajectoryTD"]
+__all__ = ["Dashboard", "Loop", "PolicyIteration", "TrajectoryTD"]

@@ -1,1 +1,3 @@
-"""Policy iteration and off-policy evaluation, over any method that evaluates a policy."""
+from torchvfa.methods.iteration.improvement import policy_iteration
+
+__all__ = ["policy_iteration"]

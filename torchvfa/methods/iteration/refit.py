@@ -1,0 +1,36 @@
+"""Fitting one method to the same data again and again."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from torchvfa.data import Data, Transitions
+from torchvfa.methods.base import Diagnostics, Method
+
+
+class Refit:
+    """A method with its data. A method that can reuse work between fits returns a subclass from ``refit(data)``."""
+
+    def __init__(self, method: Method, data: Data) -> None:
+        self.method, self.data = method, data
+        self.batches = method._batches(data)
+
+    @staticmethod
+    def of(method: Method, data: Data) -> "Refit":
+        """The method's own kind of refit if it has one. On an error the method stays as it was."""
+        with method._all_or_nothing():
+            own = getattr(method, "refit", None)
+            return own(data) if own else Refit(method, data)
+
+    def extend(self, batch: Transitions) -> None:
+        """Add rows, whose episode ids go on from those before."""
+        self.data = Transitions.cat([self.batches.whole(), batch.to(self.method.device)], renumber=False)
+        self.batches = self.method._batches(self.data)
+
+    def fit(self) -> Diagnostics:
+        """Do what ``method.fit(data)`` does."""
+        return self.method.fit(self.data)
+
+    def values(self) -> Iterator[tuple[Transitions, Tensor, Tensor]]:
+        """The data in parts, each with the method's present values at its states and at its successors."""
+        return ((batch, self.method(batch.state), self.method(batch.next_state)) for batch in self.batches)

@@ -1,0 +1,87 @@
+"""Linear methods that learn from all of the data at once."""
+
+from collections.abc import Iterator
+
+import psutil
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, Data, Policy, Transitions
+from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.iteration.refit import Refit
+from torchvfa.methods.linear.base import LinearMethod
+from torchvfa.methods.linear.table import Chunk, FeatureTable
+from torchvfa.methods.targets import Backup, root_mean_square
+
+Target = Policy | Tensor | None  # weights stand for the policy that is greedy in them
+
+_STREAM_ROOM = 2**25
+
+
+class BatchMethod(LinearMethod):
+    """A linear method that reads its data as a `FeatureTable`, which policy iteration then builds only once.
+
+    A subclass writes `_learn`.
+    """
+
+    lam = 0.0
+
+    def refit(self, data: Data) -> Refit:
+        """What policy iteration calls in place of ``fit``."""
+        return TableRefit(self, data)
+
+    def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
+        """Set the weights from ``table`` alone. If ``warm``, the present weights may speed that up."""
+        raise NotImplementedError
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        table = FeatureTable(self._phi, batches)
+        return self._learn(table, self._target(policy, table.k))
+
+    def _target(self, policy: Policy | None, k: int) -> Target:
+        """``policy``, or for Q by default the present weights."""
+        if policy is not None or self.n_actions is None:
+            return policy
+        return self.weights if len(self.weights) else self.weights.new_zeros(k, self.n_actions)
+
+    def _backup(self, chunk: Chunk, target: Target) -> Backup:
+        return chunk.backup(target, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
+
+    def _chunk_values(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """The ``(m, outputs)`` values at a chunk's states and successors."""
+        k = chunk.phi.shape[1]
+        weights = self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1)
+        return chunk.phi @ weights, chunk.next_phi @ weights
+
+    def _report(self, table: FeatureTable, target: Target) -> Diagnostics:
+        """The usual diagnostics. The Bellman error is that of the rows whose features are at hand."""
+        errors = [
+            self._backup(chunk, target).errors(*self._chunk_values(chunk), chunk.data.reward) for chunk in table.kept
+        ]
+        return {
+            "value/bellman_error": root_mean_square(torch.cat(errors)),
+            "basis/n_active": int(self.weights.view(table.k, -1).any(1).sum()),
+        }
+
+
+class TableRefit(Refit):
+    """Keeps the features between fits: up to a quarter of the memory, or 270 MB of them if the data are a stream."""
+
+    method: BatchMethod
+
+    def __init__(self, method: BatchMethod, data: Data) -> None:
+        super().__init__(method, data)
+        room = psutil.virtual_memory().total / 8 / 4 if isinstance(data, Transitions | list) else _STREAM_ROOM
+        self.table = FeatureTable(method._phi, self.batches, room=room)
+
+    def extend(self, batch: Transitions) -> None:
+        self.table.extend(self.method._batches(batch))
+
+    def fit(self) -> Diagnostics:
+        method = self.method
+        with method._all_or_nothing():
+            method._draws = 0
+            return method._learn(self.table, method._target(None, self.table.k), warm=True)
+
+    def values(self) -> Iterator[tuple[Transitions, Tensor, Tensor]]:
+        return ((chunk.data, *self.method._chunk_values(chunk)) for chunk in self.table)

@@ -1,0 +1,91 @@
+"""The features of transitions, a chunk of rows at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Policy, Transitions
+from torchvfa.methods.targets import Backup
+
+_CHUNK_ENTRIES = 2**19
+_MIN_CHUNK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows with their ``(m, k)`` features, dense or sparse. ``next_phi`` means nothing where a row terminated."""
+
+    data: Transitions
+    phi: Tensor
+    next_phi: Tensor
+
+    @classmethod
+    def of(cls, data: Transitions, features: Callable[[Tensor], Tensor]) -> "Chunk":
+        """Evaluate ``features``, except at terminal states and at successors that the next row starts from."""
+        m = len(data)
+        rows = torch.arange(m, device=data.state.device)
+        unseen = ~(data.continues | data.terminated)
+        table = features(torch.cat([data.state, data.next_state[unseen]]))
+        table = table.to_sparse_coo() if table.layout != torch.strided else table
+        successors = torch.where(unseen, m - 1 + unseen.cumsum(0), rows + ~data.terminated)
+        phi = table.index_select(0, rows) if table.is_sparse else table[:m]
+        return cls(data, phi, table.index_select(0, successors))
+
+    def backup(self, policy: Policy | Tensor | None, *, gamma: float, lam: float, n_actions: int | None) -> Backup:
+        """As `Backup.of`, where ``(k, n_actions)`` weights may stand for the policy that is greedy in them."""
+        if not isinstance(policy, Tensor):
+            return Backup.of(self.data, policy, gamma=gamma, lam=lam, n_actions=n_actions)
+        greedy = torch.nn.functional.one_hot((self.next_phi @ policy).argmax(1), policy.shape[1])
+        return Backup.toward(self.data, greedy.double(), gamma=gamma, lam=lam)
+
+    @property
+    def entries(self) -> int:
+        """Roughly how many float64 numbers it takes to hold the chunk."""
+        stored = 3 * self.phi._nnz() if self.phi.is_sparse else self.phi.numel()
+        return 2 * (stored + self.data.state.numel()) + 4 * len(self.data)
+
+
+class FeatureTable:
+    """A re-iterable of chunks. It computes features once if all of them fit in ``room``, and else in each pass.
+
+    Args:
+        features: From ``(n, d)`` states to checked ``(n, k)`` float64 features.
+        batches: A re-iterable of checked batches.
+        room: How many float64 numbers it may keep.
+
+    Attributes:
+        k: The number of features.
+        kept: The leading chunks, as many as fit and at least one, once there has been a pass.
+    """
+
+    def __init__(
+        self, features: Callable[[Tensor], Tensor], batches: Iterable[Transitions], *, room: float = 2**22
+    ) -> None:
+        self.features, self.room = features, room
+        self.k = features(next(iter(batches)).state[:2]).shape[1]
+        self.kept: list[Chunk] = []
+        self._sources = [batches]
+        self._sources_kept = 0
+
+    def extend(self, batches: Iterable[Transitions]) -> None:
+        """Add rows at the end."""
+        self._sources.append(batches)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        kept = list(self.kept) if self._sources_kept else []
+        yield from kept
+        used = sum(chunk.entries for chunk in kept)
+        for chunk in self._compute(self._sources[self._sources_kept :]):
+            used += chunk.entries
+            if used <= self.room or not kept:
+                kept.append(chunk)
+            yield chunk
+        self.kept, self._sources_kept = kept, len(self._sources) if used <= self.room else 0
+
+    def _compute(self, sources: list[Iterable[Transitions]]) -> Iterator[Chunk]:
+        size = max(_CHUNK_ENTRIES // self.k // 2 * 2, _MIN_CHUNK_ROWS)  # even, so that doubled samples stay in pairs
+        for batch in (batch for source in sources for batch in source):
+            for start in range(0, len(batch), size):
+                yield Chunk.of(batch[start : start + size], self.features)

@@ -1,0 +1,131 @@
+"""The loop that refits a method on all of its data, which may be fixed or growing."""
+
+import os
+from typing import Any
+
+from torchvfa import storage
+from torchvfa.data import Batches, Data, Exploration, Spaces, Transitions
+from torchvfa.data.environments import Environment
+from torchvfa.inputs import check_count
+from torchvfa.methods import Method
+from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.iteration.improvement import MAX_ITERATIONS, Iteration, warn_if_uninformative
+from torchvfa.training.loop import Loop
+
+ROUND_STEPS = 1000
+
+
+class PolicyIteration(Loop):
+    """Each round fits the method to all the data so far. For a Q evaluator that is one policy evaluation.
+
+    With an environment, each round first gathers more data with the exploring policy. On fixed data the loop ends by
+    itself, as `policy_iteration` does: after one round for a control method or a V method.
+
+    Args:
+        method, env, steps, exploration, evaluate_every, grid_points, seed: As for `Loop`.
+        data: Transitions, a re-iterable of them, or an ``.npz`` file. With ``env``, the batch to start from.
+        round_steps: How many steps a round gathers. By default the method decides, and most take 1,000.
+        grow: Whether to gather in every round. Otherwise the data are fixed: ``data``, or else one round of random
+            play.
+        max_iterations: The most rounds on fixed data.
+
+    Attributes:
+        gathered: The batches that came from the environment. Checkpoints hold them.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        env: Environment | None = None,
+        *,
+        data: str | os.PathLike | Data | None = None,
+        steps: int | None = None,
+        round_steps: int | None = None,
+        grow: bool = True,
+        max_iterations: int = MAX_ITERATIONS,
+        exploration: Exploration | None = None,
+        evaluate_every: int | None = None,
+        grid_points: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if env is None and data is None:
+            raise ValueError("PolicyIteration needs env, or data, or both. It got neither.")
+        round_steps = None if round_steps is None else check_count("round_steps", round_steps)
+        max_iterations = check_count("max_iterations", max_iterations)
+        super().__init__(
+            method,
+            env,
+            steps=steps,
+            exploration=exploration,
+            evaluate_every=evaluate_every,
+            grid_points=grid_points,
+            seed=seed,
+        )
+        self.data = Transitions.load(data) if isinstance(data, str | os.PathLike) else data
+        self.round_steps = round_steps or method.round_steps or ROUND_STEPS
+        self.grow, self.max_iterations = grow and env is not None, max_iterations
+        self.gathered: list[Transitions] = []
+        self._iteration: Iteration | None = None
+        self._progress: dict[str, Any] | None = None
+        if self.data is not None:
+            with method._all_or_nothing():
+                self.latest = next(iter(method._batches(self.data)))
+
+    def run_round(self) -> Diagnostics:
+        metrics: Diagnostics = {}
+        if self.grow:
+            batch, metrics = self.gather(steps=self.round_steps)
+            self.gathered.append(batch)
+            if self._iteration:
+                self._iteration.extend(batch)
+        self._iteration = self._iteration or self._begin()
+        return metrics | self._iteration.step()
+
+    def on_train_end(self) -> None:
+        if self.grow and self.gathered and self.method.can_act:
+            warn_if_uninformative(self._parts())
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[storage.HEADER]["gathered"] = [(batch.columns(), batch.spaces.as_dict()) for batch in self.gathered]
+        checkpoint[storage.HEADER]["iteration"] = self._state()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        saved = checkpoint[storage.HEADER]
+        self.gathered = [Transitions(**columns, spaces=Spaces(**spaces)) for columns, spaces in saved["gathered"]]
+        self._iteration, self._progress = None, saved["iteration"]
+
+    def _begin(self) -> Iteration:
+        """Start iterating, once the method is on its device and any checkpoint has been read."""
+        if self.data is None and not self.gathered:
+            assert self._collector is not None
+            steps = min(self.round_steps, self.steps or self.round_steps)
+            mine = self._collector.collect(
+                steps=steps, exploration=Exploration(1.0, max_hold=self.exploration.max_hold)
+            )
+            self.gathered = self._from_all_ranks(mine)[:1]
+        first, *later = self.gathered if self.data is None else [self.data, *self.gathered]
+        iteration = Iteration(self.method, first, max_iterations=self.max_iterations)
+        for batch in later:
+            assert isinstance(batch, Transitions)
+            iteration.extend(batch)
+        if not self.grow:
+            self.latest = next(iter(iteration.refit.batches))
+            if self._progress:
+                iteration.load_state_dict(self._progress)
+            elif self.method.n_actions:
+                warn_if_uninformative(iteration.refit.batches)
+        return iteration
+
+    def _parts(self) -> list[Transitions]:
+        return [*(() if self.data is None else Batches(self.data)), *self.gathered]
+
+    def _state(self) -> dict[str, Any] | None:
+        if self.grow:
+            return None
+        return self._iteration.state_dict() if self._iteration else self._progress
+
+    def _budget_spent(self) -> bool:
+        state = self._state()
+        return state["finished"] if state else super()._budget_spent()
