@@ -1,0 +1,72 @@
+"""What the averaging methods share: a backup that contracts, and the iteration that finds its fixed point."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Policy, Spaces
+from torchvfa.data.policies import action_probabilities
+from torchvfa.methods.base import DivergenceError, Method
+
+_TOLERANCE = 1e-9
+_CYCLE = 12
+_MAX_BACKUPS = 200_000
+
+
+class Averager(Method):
+    """A control method that learns Q as weighted means of r + γ·max Q."""
+
+    controls = True
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return True
+
+    def _state_value(self, policy: Policy | None, state: Tensor) -> Callable[[Tensor], Tensor]:
+        """The map from Q at these states to V: the maximum, or the mean under ``policy``."""
+        if policy is None:
+            return lambda q: q.amax(1)
+        probabilities = action_probabilities(policy, state, self.n_actions or 1)
+        return lambda q: (q * probabilities).sum(1)
+
+    def _solve(self, backup: Callable[[Tensor], Tensor], values: Tensor) -> tuple[Tensor, int]:
+        """The fixed point of ``backup`` from ``values`` on, and the number of backups that it took."""
+        best, best_at = math.inf, 0
+        for done in range(_CYCLE, _MAX_BACKUPS, _CYCLE):
+            history = torch.stack([values] + [values := backup(values) for _ in range(_CYCLE - 1)])
+            residual = float((values - history[-2]).abs().max())
+            if residual <= _TOLERANCE * max(1 - self.gamma, 1e-4) * float(values.abs().max()):
+                return values, done
+            if residual < (1 - 1e-8) * best:
+                best, best_at = residual, done
+            elif done - best_at > len(values) + 100:  # longer than any path to a terminal state
+                break
+            # Without a discount there may be many fixed points, and a leap could land on a wrong one.
+            if self.gamma < 1:
+                improved = backup(guess := _extrapolate(history))
+                values = improved if float((improved - guess).abs().max()) < 0.9 * residual else values
+        raise DivergenceError(
+            f"{type(self).__name__}'s values were still changing after {done:,} backups. With gamma = {self.gamma}, "
+            "some states of the data seem never to reach a terminal one. Lower gamma."
+        )
+
+
+def _extrapolate(history: Tensor) -> Tensor:
+    """The affine mix of successive iterates whose steps cancel best (reduced-rank extrapolation)."""
+    steps = history.flatten(1).diff(dim=0)
+    steps /= steps.abs().max()
+    gram = steps @ steps.T
+    gram.diagonal().mul_(1 + 1e-12)
+    mix = torch.linalg.solve_ex(gram, torch.ones_like(gram[0])).result
+    return torch.tensordot(mix / mix.sum(), history[1:], 1)
+
+
+def fill_untried(q: Tensor, tried: Tensor) -> Tensor:
+    """Put the ``(n, n_actions)`` values of actions without data just below the worst that has some.
+
+    Then no policy prefers them and no backup reads them. A state with no data at all gets the worst value of any.
+    """
+    worst = q.masked_fill(~tried, math.inf).amin(1, keepdim=True)
+    worst = worst.where(tried.any(1, keepdim=True), worst.min())
+    return q.where(tried, worst - 1e-14 * worst.abs())

@@ -1,0 +1,169 @@
+"""Interpolation-based Q-learning (Szepesvári & Smart, 2004)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, Policy, Spaces, Transitions
+from torchvfa.data.policies import action_probabilities
+from torchvfa.inputs import as_matrix, check_callable, check_count, check_entries, check_memory, check_number
+from torchvfa.methods.averaging.base import Averager, fill_untried
+from torchvfa.methods.averaging.recurrence import states_recur
+from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.targets import root_mean_square, taken
+from torchvfa.nn.csr import compressed
+from torchvfa.nn.interpolators import Interpolator, Shepard
+from torchvfa.nn.interpolators.base import Stencil
+
+
+class InterpolatedQ(Averager):
+    """Q-learning on values θ held at basis points, with Q interpolated between them. It cannot diverge.
+
+    `update` moves each point's value for the action taken towards the target, by the point's similarity sᵢ to the
+    state: θᵢ ← θᵢ + αᵢ·sᵢ·(r + γ·max Q(s′) − θᵢ). `fit` finds the limit of that rule on its data directly.
+
+    Args:
+        gamma: The discount, in [0, 1].
+        n_actions: By default, the data's.
+        interpolator: By default `Shepard`, on points chosen among the visited states.
+        similarity: A non-negative kernel, ``(states, points) -> (n, k)``. By default, the interpolator's weights.
+        max_points: Where the set of basis points stops growing.
+        batch_size: How many rows `update` takes between refreshes of the targets. 1 is the per-sample rule. By
+            default, a quarter of the number of points, and from 8 to 256.
+        initial_value: Where `update` starts Q.
+        seed: As for `Method`.
+
+    Attributes:
+        weights: θ, ``(k, n_actions)``.
+        visits: The summed similarity of the rows that each entry of θ has seen.
+    """
+
+    weights: Tensor
+    visits: Tensor
+    rows_seen: Tensor
+
+    def __init__(
+        self,
+        *,
+        gamma: float,
+        n_actions: int | None = None,
+        interpolator: Interpolator | None = None,
+        similarity: Callable[[Tensor, Tensor], Any] | None = None,
+        max_points: int = 2000,
+        batch_size: int | None = None,
+        initial_value: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(gamma=gamma, n_actions=n_actions, seed=seed)
+        if not isinstance(interpolator, Interpolator | None):
+            raise TypeError(f"interpolator must be an Interpolator, such as Shepard(), got {interpolator!r}.")
+        self.interpolator = Shepard() if interpolator is None else interpolator
+        self.similarity = None if similarity is None else check_callable("similarity", similarity)
+        self.max_points = check_count("max_points", max_points)
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self.initial_value = check_number("initial_value", initial_value)
+        self.register_fitted("weights", "visits")
+        self.register_buffer("rows_seen", torch.tensor(0))
+
+    def histograms(self) -> dict[str, Tensor]:
+        return {"basis/weights": self.weights, "basis/visits": self.visits}
+
+    def _build(self, spaces: Spaces) -> None:
+        basis = self.interpolator.basis
+        if len(basis) and basis.shape[1] != spaces.state_size:
+            raise ValueError(
+                f"interpolator has points with {basis.shape[1]} coordinates, and the states have {spaces.state_size}."
+            )
+
+    def _reset(self) -> None:
+        self.interpolator.reset()
+        self.weights, self.visits = self.weights.new_empty(0), self.visits.new_empty(0)
+        self.rows_seen = torch.zeros_like(self.rows_seen)
+
+    def _values(self, state: Tensor) -> Tensor:
+        if not len(self.weights):
+            return state.new_full((len(state), self.n_actions or 1), self.initial_value)
+        return self.interpolator.stencil(state).read(self.weights)
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        data = batches.whole()
+        self._reset()
+        self._grow(data)
+        here, there = (self.interpolator.stencil(state.double()) for state in (data.state, data.next_state))
+        pairs = self._similar_pairs(data, here)
+        self.visits.view(-1).index_add_(0, pairs.index.flatten(), pairs.weights.flatten())
+        tried = self.visits > 0
+        shares = Stencil(pairs.index, pairs.weights / self.visits.where(tried, 1).view(-1)[pairs.index])
+        average = compressed(shares.matrix(self.visits.numel()).t())
+        interpolate = compressed(there.matrix(len(self.weights)))
+        value, discount = self._state_value(policy, data.next_state), data.discount(self.gamma)
+
+        def targets(weights: Tensor) -> Tensor:
+            return torch.addcmul(data.reward, discount, value(interpolate @ weights))
+
+        self.weights, sweeps = self._solve(
+            lambda weights: fill_untried((average @ targets(weights)).view_as(weights), tried),
+            torch.zeros_like(self.weights),
+        )
+        return self._report(data, here, targets(self.weights)) | {"solver/steps": sweeps}
+
+    def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
+        self._grow(data)
+        here, there = (self.interpolator.stencil(state.double()) for state in (data.state, data.next_state))
+        columns = [*self._similar_pairs(data, here), *there, data.reward, data.discount(self.gamma)]
+        if policy is not None:
+            columns.append(action_probabilities(policy, data.next_state, self.weights.shape[1]))
+        size = self.batch_size or min(max(len(self.weights) // 4, 8), 256)
+        # The step is αᵢ = 1/(sᵢ + (1 − γ)·visitsᵢ). One of 1/visitsᵢ would forget its start only as visits^(γ − 1).
+        memory = max(1 - self.gamma, 0.01)
+        theta, visits, targets = self.weights.view(-1), self.visits.view(-1), []
+        for pair, similarity, index, weights, reward, discount, *chances in zip(
+            *(column.split(size) for column in columns), strict=True
+        ):
+            next_q = Stencil(index, weights).read(self.weights)
+            target = torch.addcmul(reward, discount, (next_q * chances[0]).sum(1) if chances else next_q.amax(1))
+            before = visits[pair]
+            visits.put_(pair, similarity, accumulate=True)
+            inverse_step = visits[pair].sub_(before, alpha=1 - memory).clamp_min_(1e-300)
+            theta.put_(pair, (target[:, None] - theta[pair]).mul_(similarity).div_(inverse_step), accumulate=True)
+            targets.append(target)
+        return self._report(data, here, torch.cat(targets))
+
+    def _grow(self, data: Transitions) -> None:
+        """Add the points that the rows seen so far pay for, at the values that Q has there now."""
+        n_actions, present = self.n_actions or 1, len(self.interpolator.basis)
+        self.rows_seen = self.rows_seen + len(data)
+        budget = max(int(2 * (int(self.rows_seen) / n_actions) ** 0.75), 32)
+        if max(budget, present) < self.max_points and states_recur(data):
+            budget = self.max_points
+        inherited = self.interpolator.grow(
+            data.state.double(), min(budget, self.max_points) - present, self._generator()
+        )
+        added = self.weights.new_full((len(self.interpolator.basis) - len(self.weights), n_actions), self.initial_value)
+        if inherited is not None and len(self.weights):
+            added = inherited.read(self.weights)
+        self.weights = torch.cat([self.weights, added])
+        self.visits = torch.cat([self.visits, torch.zeros_like(added)])
+
+    def _similar_pairs(self, data: Transitions, here: Stencil) -> Stencil:
+        """Each row's similarity to the entries of θ, numbered as in the flattened θ."""
+        assert data.action is not None
+        index, weights = here
+        if self.similarity is not None:
+            n, k = len(data), len(self.weights)
+            remedy = "Lower max_points, or pass the data to update in smaller batches."
+            check_memory(f"The similarity of {n:,} rows to {k:,} points", 8 * n * k, remedy, device=self.device)
+            weights = self.similarity(data.state.double(), self.interpolator.basis)
+            weights = as_matrix("similarity's output", weights, rows=n, columns=k, dtype=torch.float64)
+            check_entries("similarity's output", weights, weights >= 0, "non-negative numbers")
+            if not weights.any():
+                raise ValueError("similarity is zero between every state and every point. Widen it.")
+            index = torch.arange(k, device=self.device)
+        return Stencil(index * self.weights.shape[1] + data.action[:, None], weights)
+
+    def _report(self, data: Transitions, here: Stencil, targets: Tensor) -> Diagnostics:
+        assert data.action is not None
+        errors = targets - taken(here.read(self.weights), data.action)
+        return {"value/bellman_error": root_mean_square(errors), "basis/n_active": len(self.weights)}

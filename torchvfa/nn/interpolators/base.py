@@ -1,0 +1,65 @@
+"""What every interpolator is: convex weights over basis points."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchvfa.inputs import as_states
+from torchvfa.parts import FittedModule
+
+
+class Stencil(NamedTuple):
+    """For each of ``n`` states, the few basis points that it depends on and their weights, both ``(n, size)``."""
+
+    index: Tensor  # type: ignore[assignment]
+    weights: Tensor
+
+    def read(self, values: Tensor) -> Tensor:
+        """The ``(n, outputs)`` weighted sums of ``(k, outputs)`` values held at the basis points."""
+        return (values[self.index] * self.weights[..., None]).sum(1)
+
+    def matrix(self, columns: int, rows: Tensor | None = None) -> Tensor:
+        """The weights as a sparse ``(n, columns)`` matrix, or summed into the given ``(n,)`` ``rows``."""
+        rows = torch.arange(len(self.weights), device=self.weights.device) if rows is None else rows
+        state, place = self.weights.nonzero().T
+        entries, shape = torch.stack([rows[state], self.index[state, place]]), (int(rows.max()) + 1, columns)
+        return torch.sparse_coo_tensor(entries, self.weights[state, place], shape, check_invariants=False)
+
+
+class Interpolator(FittedModule):
+    """``(..., d) -> (..., k)``: weights that are non-negative, sum to one, and at a basis point are one on that point.
+
+    Values read through such weights take the given value at each point and never leave the range of those values.
+
+    Attributes:
+        basis: The ``(k, d)`` basis points.
+    """
+
+    basis: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_fitted("basis")
+
+    def stencil(self, state: Tensor) -> Stencil:
+        """The weights at ``(n, d)`` float64 states, without the zeros."""
+        raise NotImplementedError
+
+    def grow(self, state: Tensor, count: int, generator: torch.Generator) -> Stencil | None:
+        """Append up to ``count`` of these states to the basis, unless it is fixed.
+
+        Returns the new points' weights over the earlier ones, if there are both.
+        """
+        return None
+
+    def reset(self) -> None:
+        """Forget the points that `grow` added."""
+
+    def forward(self, state: Any) -> Tensor:
+        if not len(self.basis):
+            raise RuntimeError(f"This {type(self).__name__} has no basis points yet. Pass points= to use it alone.")
+        states = as_states("state", state, self.basis.shape[1], dtype=torch.float64)
+        index, weights = self.stencil(states.reshape(-1, states.shape[-1]))
+        dense = weights.new_zeros(len(index), len(self.basis)).scatter_add(1, index, weights)
+        return dense.view(*states.shape[:-1], len(self.basis))

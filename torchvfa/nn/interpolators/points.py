@@ -1,0 +1,64 @@
+"""The geometry of a set of states: its units, its distinct members, and a subset that covers it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+CHUNK_ENTRIES = 2**18  # the size of a block of distances that stays in the cache
+_CANDIDATES_PER_POINT = 4
+
+
+def inverse_spreads(state: Tensor) -> Tensor:
+    """``(d,)``: one over each coordinate's standard deviation, and zero for a constant coordinate."""
+    low, high = state.aminmax(dim=0)
+    return torch.where(low < high, 1 / state.std(0, correction=0), 0)
+
+
+def distinct_rows(state: Tensor) -> tuple[Tensor, Tensor]:
+    """The first row of each distinct state, in order, and each row's number among those."""
+    # Sorting a 64-bit hash of each row is a hundred times as fast as `unique(dim=0)`.
+    odd = torch.empty(state.shape[1], dtype=torch.int64).random_(generator=torch.Generator().manual_seed(0)) | 1
+    bits = (state.double() + 0.0).view(torch.int64)  # adding zero makes −0 into 0
+    bits = (bits ^ (bits >> 32)) * odd.to(state.device)
+    hashes, group = (bits ^ (bits >> 29)).sum(1).unique(return_inverse=True)
+    rows = torch.arange(len(state), device=state.device)
+    first, order = torch.zeros_like(hashes).scatter_reduce_(0, group, rows, "amin", include_self=False).sort()
+    return first, order.argsort()[group]
+
+
+def spread_out(candidates: Tensor, count: int, generator: torch.Generator, *, present: Tensor | None = None) -> Tensor:
+    """Up to ``count`` distinct candidates, each the farthest from the ``present`` points and those before it.
+
+    Only a random sample of the candidates is looked at, so the points crowd somewhat where the data do.
+    """
+    present = candidates[:0] if present is None else present
+    pool = torch.cat([present, candidates])
+    origin, scale = pool.mean(0), inverse_spreads(pool)
+    first = distinct_rows(pool)[0]
+    fresh = first[first >= len(present)]
+    pool = pool[fresh[torch.randperm(len(fresh), generator=generator)[: _CANDIDATES_PER_POINT * count]]]
+    if not count or not len(pool):
+        return pool
+    scaled = (pool - origin) * scale
+    squares = scaled.square().sum(1)
+    gaps = torch.full_like(squares, math.inf)
+    if len(present):
+        gaps = nearest(scaled, (present - origin) * scale, 1)[1][:, 0]
+    chosen = []
+    for _ in range(min(count, len(pool))):
+        chosen.append(row := int(gaps.argmax()))
+        gaps = torch.minimum(gaps, torch.addmv(squares + squares[row], scaled, scaled[row], alpha=-2))
+        gaps[row] = -math.inf
+    return pool[chosen]
+
+
+def nearest(state: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The ``(n, count)`` indices of each state's nearest points and its squared distances to them, nearest first."""
+    squares, found = points.square().sum(1), []
+    for chunk in state.split(max(CHUNK_ENTRIES // max(len(points), count * points.shape[1]), 64)):
+        index = torch.addmm(squares, chunk.detach(), points.T, alpha=-2).topk(count, largest=False).indices
+        # The product only ranks. Differences make a state's distance from itself exactly zero.
+        found.append((index, (points[index] - chunk[:, None]).square().sum(2)))
+    indices, distances = zip(*found, strict=True)
+    return torch.cat(indices), torch.cat(distances)
