@@ -5,13 +5,10 @@ trainer:
 model:
   class_path: torchvfa.training.TrajectoryTD
   init_args:
-    exploration:
-      class_path: torchvfa.Exploration
-      init_args: {epsilon: 0.0}
     method:
       class_path: torchvfa.methods.EquiGradientTD
       init_args:
-        gamma: 0.95
+        gamma: 0.9
         periods: [6.283185307179586, null]
         model: {class_path: torchvfa.envs.SwingUpModel}
         symmetry: {class_path: torchvfa.envs.SwingUpSymmetry}

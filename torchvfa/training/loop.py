@@ -56,7 +56,7 @@ class Loop(pl.LightningModule):
             raise TypeError(f"method must be a torchvfa method, got {type(method).__name__}.")
         self.method, self.env, self.grid_points = method, env, grid_points
         self.steps = None if steps is None else check_count("steps", steps)
-        self.exploration = exploration or method.exploration
+        self.exploration = exploration
         self.evaluate_every = None if evaluate_every is None else check_count("evaluate_every", evaluate_every)
         self.seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, 0)
         self.env_steps = 0
@@ -87,7 +87,7 @@ class Loop(pl.LightningModule):
         steps = steps if self.steps is None else min(steps, self.steps - self.env_steps)
         share = len(range(self.global_rank, steps, world))
         policy = self.method.policy if self.method.can_act else None
-        exploration = self.exploration if policy else None
+        exploration = (self.exploration or self.method.exploration) if policy else None
         if exploration and self.env_steps == 0 and self.method.n_actions:  # Q knows nothing yet
             exploration = Exploration(1.0, max_hold=exploration.max_hold)
         mine = None

@@ -1,5 +1,6 @@
 """Equi-gradient TD(λ) (Loth, Davy, Coulom & Preux, 2006)."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from torchvfa.adapt import eliminate
-from torchvfa.data import Batches, Policy, Spaces, Transitions
+from torchvfa.data import Batches, Exploration, Policy, Spaces, Transitions
 from torchvfa.functional import discounted_sums
 from torchvfa.inputs import (
     as_indices,
@@ -21,6 +22,7 @@ from torchvfa.inputs import (
     check_number,
     input_dtype,
 )
+from torchvfa.methods.adaptive.memory import Memory
 from torchvfa.methods.adaptive.network import GaussianNetwork
 from torchvfa.methods.adaptive.stop_rules import STOP_RULES, stop_rule
 from torchvfa.methods.base import Diagnostics, Model, check_converging
@@ -30,7 +32,10 @@ from torchvfa.solvers import System, homotopy
 
 _SHARED = -1  # the action of a unit that adds to every action's value
 _DESCENT_ROWS = 2000
-_FIT_PASSES = 20
+_FIT_DESCENTS = 200
+_PATH_DEPTH = 0.02  # a descent that has not met its stop rule ends at this share of its first penalty
+_MEMORY_ROWS = 20_000
+_STRETCH = 50
 
 
 class _Dictionary(NamedTuple):
@@ -38,6 +43,7 @@ class _Dictionary(NamedTuple):
 
     centers: Tensor
     inverse_widths: Tensor
+    costs: Tensor
     actions: Tensor
     weights: Tensor
 
@@ -57,18 +63,22 @@ class EquiGradientTD(GaussianNetwork):
         lam: The trace parameter λ, in [0, 1].
         widths: The candidates' widths, as fractions of each coordinate's range.
         preference: How many times cheaper it is to change a present unit than to add one.
+        narrow_cost: A unit's penalty is proportional to its width to the minus this. Zero treats all widths alike.
         stop, stop_ratio: End the descent where ‖ŷ‖² (``"fitted"``) or ‖y − ŷ‖² (``"residual"``) is ``stop_ratio``·‖y‖².
         residual_gradient: Regress the one-step TD errors on φ − γφ′ instead. Biased if transitions are stochastic.
         symmetry: Maps ``(n, d)`` states to mirror images of equal value. For Q it also needs an attribute ``actions``,
             which lists each action's mirror image.
         periods: Each coordinate's period, or None where it has none.
         capacity: The most units. Beyond it, those that the others can best stand in for are folded into them.
+        redundancy: A unit is also folded away if that changes the values by less than this share of their size.
         max_candidates: The most new units that one descent considers.
+        replay: For Q, how many of the last 20,000 transitions join each descent. Zero keeps none.
         n_actions, seed: As for `Method`.
     """
 
     controls = True
 
+    unit_costs: Tensor
     unit_actions: Tensor
     visited: Tensor  # (2, d): the lowest and highest coordinates seen
 
@@ -77,16 +87,19 @@ class EquiGradientTD(GaussianNetwork):
         *,
         gamma: float,
         model: Model | None = None,
-        lam: float = 0.7,
+        lam: float = 0.5,
         widths: Sequence[float] = (0.04, 0.08, 0.16),
-        preference: float = 2.0,
+        preference: float = 1.7,
+        narrow_cost: float = 0.8,
         stop: str = "fitted",
         stop_ratio: float = 0.7,
         residual_gradient: bool = False,
         symmetry: Callable[[Tensor], Any] | None = None,
         periods: Periods = None,
         capacity: int = 256,
-        max_candidates: int = 600,
+        redundancy: float = 0.01,
+        max_candidates: int = 300,
+        replay: int = 600,
         n_actions: int | None = None,
         seed: int = 0,
     ) -> None:
@@ -97,12 +110,17 @@ class EquiGradientTD(GaussianNetwork):
         self.widths = fractions.tolist()
         self.lam = check_number("lam", lam, 0, 1)
         self.preference = check_number("preference", preference, 0, strict=True)
+        self.narrow_cost = check_number("narrow_cost", narrow_cost)
         self.stop = check_choice("stop", stop, STOP_RULES)
         self.stop_ratio = check_number("stop_ratio", stop_ratio, 0, 1, strict=True)
         self.residual_gradient = residual_gradient
         self.symmetry = None if symmetry is None else check_callable("symmetry", symmetry)
+        self.redundancy = check_number("redundancy", redundancy, 0, 1)
         self.max_candidates = check_count("max_candidates", max_candidates)
+        self.replay = check_count("replay", replay, 0)
+        self.memory = Memory()
         self.register_fitted("visited")
+        self.register_buffer("unit_costs", torch.ones(self.capacity, dtype=torch.float64))
         self.register_buffer("unit_actions", torch.full((self.capacity,), _SHARED))
 
     def _infers_actions(self, spaces: Spaces) -> bool:
@@ -117,11 +135,14 @@ class EquiGradientTD(GaussianNetwork):
             self._mirrored_actions = as_indices(
                 "symmetry.actions", self.symmetry.actions, length=count, below=count
             ).tolist()
+        # A V method with a model acts greedily, as in the paper.
+        self.exploration = Exploration(0.01, max_hold=60) if self.n_actions else Exploration(0.0)
         super()._build(spaces)
 
     def _reset(self) -> None:
         super()._reset()
         self.visited = self.visited.new_empty(0)
+        self.memory.write(None)
 
     def _outputs(self, state: Tensor) -> Tensor:
         if self.symmetry is None:
@@ -135,26 +156,43 @@ class EquiGradientTD(GaussianNetwork):
         return as_matrix("symmetry's output", image, rows=len(state), columns=state.shape[1], dtype=torch.float64)
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        """Pass over the data until nothing is left to fit but noise, or a thousandth of the first error."""
         self._reset()
+        pieces = reward_scale = 0.0
         for batch in batches:
             self._visit(batch)
-        for _ in range(_FIT_PASSES):
-            diagnostics = [self._update(batch, policy) for batch in batches][-1]
-        return diagnostics
+            pieces, reward_scale = pieces + len(_pieces(batch)), max(reward_scale, root_mean_square(batch.reward))
+        for _ in range(math.ceil(_FIT_DESCENTS / pieces)):
+            reports = [
+                self._descend(piece, policy, 1e-3 * reward_scale) for batch in batches for piece in _pieces(batch)
+            ]
+            if not any(report["solver/steps"] for report in reports):
+                break
+        return self._summary(reports)
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
         self._visit(data)
-        parts = torch.arange(len(data), device=self.device).tensor_split(-(-len(data) // _DESCENT_ROWS))
-        reports = [self._descend(data[rows], policy) for rows in parts]
-        totals = {key: sum(report[key] for report in reports) for key in reports[0]}
-        check_converging(self, self.weights, "Lower stop_ratio or lam, or use AdaptiveQ.")
-        return totals | {
-            "value/bellman_error": totals["value/bellman_error"] / len(parts),
-            "basis/n_active": self.n_active,
-        }
+        return self._summary([self._descend(self._with_replay(piece), policy) for piece in _pieces(data)])
 
-    def _descend(self, data: Transitions, policy: Policy | None) -> Diagnostics:
-        """One equi-gradient descent, added to the network."""
+    def _summary(self, reports: list[Diagnostics]) -> Diagnostics:
+        totals = {key: sum(report[key] for report in reports) for key in reports[0]}
+        totals["value/bellman_error"] /= len(reports)
+        return totals | {"basis/n_active": self.n_active}
+
+    def _with_replay(self, data: Transitions) -> Transitions:
+        """``data``, after some stretches of earlier experience. It is remembered in turn."""
+        if not (self.n_actions and self.replay):
+            return data
+        earlier, rows = len(self.memory), self.memory.joined(data)
+        self.memory.write(rows[-_MEMORY_ROWS:])
+        if earlier <= self.replay:
+            return rows
+        starts = torch.randint(earlier, (math.ceil(self.replay / _STRETCH), 1), generator=self._generator())
+        replayed = (starts + torch.arange(_STRETCH)).flatten()[: self.replay] % earlier
+        return rows[torch.cat([replayed, torch.arange(earlier, len(rows))])]
+
+    def _descend(self, data: Transitions, policy: Policy | None, tolerance: float | None = None) -> Diagnostics:
+        """Add one descent to the network. Given a ``tolerance``, it fits no error that is smaller, or is like noise."""
         state, next_state = data.state.double(), data.next_state.double()
         next_values = self._outputs(next_state)
         if self.n_actions and policy is None:
@@ -163,25 +201,26 @@ class EquiGradientTD(GaussianNetwork):
         else:
             backup = Backup.of(data, policy, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
         errors = backup.errors(self._outputs(state), next_values, data.reward)
-        if self.residual_gradient:
-            target = backup.ratio.sqrt() * errors
-        else:
-            target = discounted_sums(backup.ratio * errors, backup.ratio * backup.carry)
 
-        units = self._dictionary(state, backup.action, target)
+        units = self._dictionary(state, backup.action, errors)
+        # Columns keep their norms: a unit far from the trajectory must not become attractive.
         columns = self._columns(units, state, one_hot(backup.action, next_values.shape[1]).double())
         if self.residual_gradient:
             columns -= backup.discount[:, None] * self._columns(units, next_state, backup.next_weights)
-            columns *= backup.ratio.sqrt()[:, None]
-        # Columns keep their norms: a unit far from the trajectory must not become attractive.
-        solution = homotopy(
-            System.regression(columns, target),
-            1e-4 * float((target @ columns).abs().max()) / len(target),
-            factors=torch.ones_like(units.weights).masked_fill(units.weights != 0, 1 / self.preference),
-            stop=stop_rule(self.stop, self.stop_ratio, columns, target),
-            retire_at=-units.weights,
-        )
-        changes = self._adopt(units._replace(weights=units.weights + solution.x), state)
+            columns, target = backup.ratio.sqrt()[:, None] * columns, backup.ratio.sqrt() * errors
+        else:
+            target = discounted_sums(backup.ratio * errors, backup.ratio * backup.carry)
+
+        system = System.regression(columns, target)
+        factors = torch.where(units.weights == 0, units.costs, units.costs / self.preference)
+        penalty = _PATH_DEPTH * float((system.vector.abs() / factors).max())
+        if tolerance is not None:
+            smallest = float((columns.norm(dim=0) / factors).median()) / len(target)
+            penalty = max(penalty, smallest * max(float(errors.std(correction=0)), tolerance))
+        stop = stop_rule(self.stop, self.stop_ratio, columns, target)
+        solution = homotopy(system, penalty, factors=factors, stop=stop, retire_at=-units.weights)
+        changes = self._adopt(units._replace(weights=units.weights + solution.x))
+        check_converging(self, self.weights, "Lower stop_ratio, or use AdaptiveQ.")
         return changes | {"value/bellman_error": root_mean_square(errors), "solver/steps": solution.steps}
 
     def _visit(self, data: Transitions) -> None:
@@ -195,20 +234,21 @@ class EquiGradientTD(GaussianNetwork):
         ranges = torch.where(declared <= 100 * visited, declared, visited)
         return ranges.masked_fill(ranges == 0, torch.inf)
 
-    def _dictionary(self, state: Tensor, action: Tensor, target: Tensor) -> _Dictionary:
+    def _dictionary(self, state: Tensor, action: Tensor, errors: Tensor) -> _Dictionary:
         """The present units, then a candidate for each width and state: for Q, one shared and one for its action."""
         kinds = [action, torch.full_like(action, _SHARED)] if self.n_actions else [action]
         count = max(self.max_candidates // (len(self.widths) * len(kinds)), 1)
         rows = torch.arange(len(state))
         if len(rows) > count:
-            chances = (target.abs() + target.abs().mean()).cpu().clamp_min(torch.finfo(target.dtype).tiny)
+            chances = (errors.abs() + errors.abs().mean()).cpu().clamp_min(torch.finfo(errors.dtype).tiny)
             rows = torch.multinomial(chances / chances.max(), count, generator=self._generator())
         actions = torch.cat([kind[rows] for kind in kinds]).repeat(len(self.widths))
-        inverse_widths = 1 / torch.outer(state.new_tensor(self.widths), self._ranges())
+        widths = state.new_tensor(self.widths).repeat_interleave(len(kinds) * len(rows))
         slots = self.layer.slots
         return _Dictionary(
             torch.cat([self.layer.centers[slots], state[rows].repeat(len(actions) // len(rows), 1)]),
-            torch.cat([self.layer.inverse_widths[slots], inverse_widths.repeat_interleave(len(kinds) * len(rows), 0)]),
+            torch.cat([self.layer.inverse_widths[slots], 1 / torch.outer(widths, self._ranges())]),
+            torch.cat([self.unit_costs[slots], (widths / widths.max()) ** -self.narrow_cost]),
             torch.cat([self.unit_actions[slots], actions]),
             torch.cat([self.weights[slots, self.unit_actions[slots]], state.new_zeros(len(actions))]),
         )
@@ -226,19 +266,26 @@ class EquiGradientTD(GaussianNetwork):
             columns.addcmul_(gaussians(self._mirror(state)), action_weights @ reach[:, self._mirrored_actions].T)
         return columns
 
-    def _adopt(self, units: _Dictionary, state: Tensor) -> Diagnostics:
+    def _adopt(self, units: _Dictionary) -> Diagnostics:
         """Make the network the units of the dictionary that have a weight, or as many as fit."""
         old_slots = self.layer.slots
         kept = units.weights.nonzero()[:, 0]
         units = units.select(kept)
-        if len(kept) > self.capacity:
-            removed, weights = eliminate(self._gram(units), units.weights[:, None], at_least=len(kept) - self.capacity)
+        redundancy = self.redundancy if len(old_slots) else 0
+        if len(kept) > (0 if redundancy else self.capacity):
+            gram = self._gram(units)
+            tolerance = (
+                redundancy**2 * float(units.weights @ gram @ units.weights) / (len(kept) * (self.n_actions or 1))
+            )
+            removed, weights = eliminate(
+                gram, units.weights[:, None], at_least=len(kept) - self.capacity, tolerance=tolerance
+            )
             kept, units = kept[~removed], units._replace(weights=weights[:, 0]).select(~removed)
         new = kept >= len(old_slots)
         slots = old_slots[kept[~new]]
         self.layer.prune(old_slots[~torch.isin(old_slots, slots)])
         grown = self.layer.grow(units.centers[new], 1 / units.inverse_widths[new])
-        self.unit_actions[grown] = units.actions[new]
+        self.unit_costs[grown], self.unit_actions[grown] = units.costs[new], units.actions[new]
         self._set_weights(torch.cat([slots, grown]), units.weights[:, None] * self._reach(units))
         return {"basis/added": len(grown), "basis/removed": len(old_slots) - len(slots)}
 
@@ -249,3 +296,8 @@ class EquiGradientTD(GaussianNetwork):
         gram = columns.T @ columns
         gram.diagonal().add_(1e-3)
         return gram
+
+
+def _pieces(data: Transitions) -> list[Transitions]:
+    size = math.ceil(len(data) / math.ceil(len(data) / _DESCENT_ROWS))
+    return [data[start : start + size] for start in range(0, len(data), size)]

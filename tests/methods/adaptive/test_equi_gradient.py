@@ -1,0 +1,120 @@
+import pytest
+import torch
+from sklearn.linear_model import LassoLars
+from torch.testing import assert_close
+
+from tests.methods.contract import MethodContract, swing_up
+from torchvfa import Transitions, collect
+from torchvfa.envs import SwingUpModel, SwingUpSymmetry, swing_up_score
+from torchvfa.methods import EquiGradientTD
+
+
+class TestWithAModel(MethodContract):
+    def make(self, **options):
+        parts = {"model": SwingUpModel(), "symmetry": SwingUpSymmetry()}
+        return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 60} | parts | options)
+
+
+class TestWithoutAModel(MethodContract):
+    def make(self, **options):
+        return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 60, "capacity": 30} | options)
+
+
+def lambda_errors(data, values, next_values, gamma, lam):
+    errors = data.reward + gamma * next_values - values
+    return torch.stack([errors[t:] @ (gamma * lam) ** torch.arange(len(data) - t).double() for t in range(len(data))])
+
+
+def episode(number=0):
+    return swing_up()[40 * number : 40 * number + 40]
+
+
+def with_model(**options):
+    return EquiGradientTD(gamma=0.9, lam=0.7, model=SwingUpModel(), **{"redundancy": 0} | options)
+
+
+@pytest.mark.parametrize(("stop", "ratio"), [("fitted", 0.7), ("fitted", 0.2), ("residual", 0.8), ("residual", 0.1)])
+def test_each_update_ends_exactly_on_its_stop_rule(stop, ratio):
+    method = with_model(stop=stop, stop_ratio=ratio)
+    method.bind(episode().spaces)
+    for data in map(episode, range(3)):
+        before = method(data.state)
+        target = lambda_errors(data, before, method(data.next_state), 0.9, 0.7)
+        method.update(data)
+        fitted = method(data.state) - before
+        measured = fitted if stop == "fitted" else target - fitted
+        assert float(measured @ measured / (target @ target)) == pytest.approx(ratio)
+
+
+def test_the_first_update_is_a_lasso_solution():
+    data, method = episode(), with_model(widths=[0.1], narrow_cost=0)
+    method.update(data)
+    target = lambda_errors(data, 0, 0, 0.9, 0.7)
+    scaled = data.state / (0.1 * torch.tensor([2 * torch.pi, 20], dtype=torch.float64))
+    columns = torch.exp(-0.5 * torch.cdist(scaled, scaled).square())
+    alpha = float((columns @ (target - method(data.state))).abs().max()) / len(data)
+    lasso = LassoLars(alpha=alpha, fit_intercept=False).fit(columns, target)
+    assert method.n_active == (lasso.coef_ != 0).sum() > 1
+    assert_close(method(data.state), columns @ torch.from_numpy(lasso.coef_))
+
+
+def test_the_residual_gradient_variant_fits_the_one_step_errors():
+    data, method = episode(), with_model(residual_gradient=True, stop="residual", stop_ratio=0.5)
+    method.update(data)
+    errors = data.reward + 0.9 * method(data.next_state) - method(data.state)
+    assert float(errors @ errors / (data.reward @ data.reward)) == pytest.approx(0.5)
+
+
+def test_a_unit_goes_when_its_total_weight_reaches_zero():
+    def visit(reward):
+        return Transitions(state=[0.0], next_state=[1.0], reward=[reward], terminated=[True])
+
+    method = EquiGradientTD(gamma=0.9, widths=[0.1], stop_ratio=0.81, redundancy=0)
+    method.update(visit(1.0))
+    assert method([0.0]).item() == pytest.approx(0.9)
+    report = method.update(visit(-5.0))
+    assert (report["basis/removed"], report["basis/added"], report["basis/n_active"]) == (1, 1, 1)
+    assert method([0.0]).item() == pytest.approx(0.9 - 0.9 * 5.9)
+
+
+def test_the_preference_keeps_the_network_small():
+    sizes = [with_model(preference=rho) for rho in (1, 3)]
+    for method in sizes:
+        method.update([episode(number) for number in range(6)] * 3)
+    assert sizes[1].n_active < 0.7 * sizes[0].n_active
+
+
+def test_values_have_the_given_symmetry():
+    state = swing_up().state
+    v, q = with_model(symmetry=SwingUpSymmetry()), EquiGradientTD(gamma=0.9, symmetry=SwingUpSymmetry())
+    v.update(episode())
+    q.update(episode())
+    assert v(state).std() > 0
+    assert_close(v(state), v(-state))
+    assert_close(q(state), q(-state).flip(1))
+    with pytest.raises(ValueError, match="actions"):
+        EquiGradientTD(gamma=0.9, symmetry=torch.neg).update(episode())
+
+
+def test_a_full_network_folds_units_away_and_keeps_most_of_the_fit():
+    small, large = with_model(capacity=8, stop_ratio=0.9), with_model(stop_ratio=0.9)
+    small.update(episode())
+    large.update(episode())
+    state = episode().state
+    assert small.n_active == 8 < large.n_active
+    assert (small(state) - large(state)).norm() < 0.3 * large(state).norm()
+
+
+def test_fit_finds_the_values_of_a_chain():
+    position = torch.arange(8.0)
+    data = Transitions(state=position, next_state=position + 1, reward=torch.ones(8), terminated=position == 7)
+    method = EquiGradientTD(gamma=0.9)
+    method.fit(data)
+    assert_close(method(position), (1 - 0.9 ** (8 - position.double())) / 0.1, rtol=0, atol=0.05)
+
+
+def test_it_learns_to_swing_up():
+    method = EquiGradientTD(gamma=0.9, model=SwingUpModel(), symmetry=SwingUpSymmetry(), periods=[2 * torch.pi, None])
+    for seed in range(50):
+        method.update(collect("torchvfa/SwingUp-v0", method.policy, steps=40, seed=seed))
+    assert swing_up_score(method.policy) > 23
