@@ -110,7 +110,7 @@ class MethodContract:
 
     def test_rescaled_rewards_rescale_the_values(self):
         data, scaled = swing_up(), self.make()
-        scaled.fit(changed(data, reward=data.reward * 2**20))
+        scaled.fit(changed(data, reward=data.reward * 2**20, spaces=data.spaces))
         assert_close(scaled(data.state) / 2**20, self.fitted()(data.state), rtol=1e-5, atol=1e-5)
 
     def test_copies_and_files_give_the_same_values(self, tmp_path):

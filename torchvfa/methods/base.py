@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchvfa.data import Batches, Data, Exploration, Policy, Spaces, Transitions
 from torchvfa.data.environments import env_spaces
+from torchvfa.functional.actions import greedy_action, greedy_actions
 from torchvfa.inputs import (
     as_flags,
     as_matrix,
@@ -181,7 +182,7 @@ class Method(FittedModule):
 
     def _choose(self, state: np.ndarray) -> int:
         """The greedy action index at one flat state."""
-        return int(self.action_values(state[None]).argmax())
+        return greedy_action(self.action_values(state).tolist())
 
     def _generator(self) -> torch.Generator:
         """A new CPU generator, determined by the seed and by how many came before it since ``fit``."""
@@ -280,7 +281,7 @@ class GreedyPolicy:
     def __call__(self, state: Any) -> Tensor:
         if self.method.spaces is None:
             return torch.zeros_like(as_matrix("state", state)[:, 0], dtype=torch.int64)
-        return self.method.action_values(state).argmax(-1)
+        return greedy_actions(self.method.action_values(state))
 
     def choose(self, state: np.ndarray) -> int:
         """The action index at one flat state, without the cost of a batch."""

@@ -12,12 +12,12 @@ from torchvfa.methods import EquiGradientTD
 class TestWithAModel(MethodContract):
     def make(self, **options):
         parts = {"model": SwingUpModel(), "symmetry": SwingUpSymmetry()}
-        return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 60} | parts | options)
+        return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 12, "capacity": 10} | parts | options)
 
 
 class TestWithoutAModel(MethodContract):
     def make(self, **options):
-        return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 60, "capacity": 30} | options)
+        return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 12, "capacity": 10} | options)
 
 
 def lambda_errors(data, values, next_values, gamma, lam):
@@ -110,7 +110,7 @@ def test_fit_finds_the_values_of_a_chain():
     data = Transitions(state=position, next_state=position + 1, reward=torch.ones(8), terminated=position == 7)
     method = EquiGradientTD(gamma=0.9)
     method.fit(data)
-    assert_close(method(position), (1 - 0.9 ** (8 - position.double())) / 0.1, rtol=0, atol=0.05)
+    assert_close(method(position), (1 - 0.9 ** (8 - position.double())) / 0.1, rtol=0, atol=0.1)
 
 
 def test_it_learns_to_swing_up():

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 
 from torchvfa.adapt import eliminate
 from torchvfa.data import Batches, Exploration, Policy, Spaces, Transitions
-from torchvfa.functional import discounted_sums
+from torchvfa.functional import discounted_sums, greedy_actions
 from torchvfa.inputs import (
     as_indices,
     as_matrix,
@@ -32,7 +32,7 @@ from torchvfa.solvers import System, homotopy
 
 _SHARED = -1  # the action of a unit that adds to every action's value
 _DESCENT_ROWS = 2000
-_FIT_DESCENTS = 200
+_FIT_DESCENTS = 100
 _PATH_DEPTH = 0.02  # a descent that has not met its stop rule ends at this share of its first penalty
 _MEMORY_ROWS = 20_000
 _STRETCH = 50
@@ -196,7 +196,7 @@ class EquiGradientTD(GaussianNetwork):
         state, next_state = data.state.double(), data.next_state.double()
         next_values = self._outputs(next_state)
         if self.n_actions and policy is None:
-            greedy = one_hot(next_values.argmax(1), self.n_actions).double()
+            greedy = one_hot(greedy_actions(next_values), self.n_actions).double()
             backup = Backup.toward(data, greedy, gamma=self.gamma, lam=self.lam)
         else:
             backup = Backup.of(data, policy, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
@@ -215,8 +215,8 @@ class EquiGradientTD(GaussianNetwork):
         factors = torch.where(units.weights == 0, units.costs, units.costs / self.preference)
         penalty = _PATH_DEPTH * float((system.vector.abs() / factors).max())
         if tolerance is not None:
-            smallest = float((columns.norm(dim=0) / factors).median()) / len(target)
-            penalty = max(penalty, smallest * max(float(errors.std(correction=0)), tolerance))
+            noise = float(errors.std(correction=0)) * math.sqrt(len(data) / _DESCENT_ROWS)  # few rows cannot show any
+            penalty = max(penalty, max(noise, tolerance) * float((columns.norm(dim=0) / factors).median()) / len(data))
         stop = stop_rule(self.stop, self.stop_ratio, columns, target)
         solution = homotopy(system, penalty, factors=factors, stop=stop, retire_at=-units.weights)
         changes = self._adopt(units._replace(weights=units.weights + solution.x))
