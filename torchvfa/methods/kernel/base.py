@@ -1,0 +1,189 @@
+"""What the kernel methods share: a value function that is a weighted sum of kernels at centres."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Policy, Transitions
+from torchvfa.inputs import check_count, check_memory, check_number
+from torchvfa.methods.base import Diagnostics, Method, Model
+from torchvfa.methods.kernel.dictionary import FINEST, Dictionary
+from torchvfa.methods.kernel.steps import Steps, survey
+from torchvfa.methods.targets import Backup, root_mean_square
+from torchvfa.nn.kernels import GaussianKernel, Kernel, StateActionKernel
+from torchvfa.nn.kernels.base import KernelLike, as_kernel
+
+Kernels = KernelLike | Sequence[KernelLike] | None
+
+EXACT_ROWS = 4000
+SPARSE_CENTERS = 1000
+CHUNK_ROWS = 2048
+
+
+class KernelMethod(Method):
+    """V(s) = Σⱼ wⱼ·k(s, cⱼ), or Q(s, a) = Σⱼ wⱼ·k(s, cⱼ)·k(a, aⱼ).
+
+    Args:
+        kernel: Any function from ``(n, d)`` and ``(m, d)`` states to ``(n, m)`` values, or a list of them to choose
+            from by held-out error. None is a Gaussian with tuned widths. The method works on its own float64 copy.
+        gamma, n_actions, model, seed: As for `Method`.
+        max_centers: The method is exact up to this many rows, and sparse, with at most this many centres, above.
+            By default it is exact up to 4,000 rows and has at most 1,000 centres above.
+        tolerance: Makes the method sparse at any size. A state becomes a centre only if the centres miss more than
+            this share of its k(s, s).
+
+    Attributes:
+        weights: ``(m,)``. Empty until there has been data.
+    """
+
+    weights: Tensor
+    rows: Tensor  # the table of the steps that the method keeps: all of them, or a sample
+
+    def __init__(
+        self,
+        kernel: Kernels = None,
+        *,
+        gamma: float,
+        n_actions: int | None = None,
+        max_centers: int | None = None,
+        tolerance: float | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(gamma=gamma, n_actions=n_actions, model=model, seed=seed)
+        self.kernel = kernel
+        self.max_centers = None if max_centers is None else check_count("max_centers", max_centers)
+        self.tolerance = None if tolerance is None else check_number("tolerance", tolerance, 0, 0.999)
+        if not self._kernels():
+            raise ValueError("kernel must be a kernel or a list of at least one, got an empty list.")
+        self._choice = 0
+        self.dictionary = Dictionary(self._state_kernel(0), torch.ones(1, 1, dtype=torch.float64))
+        self.register_fitted("weights", "rows")
+
+    @property
+    def fitted_kernel(self) -> Kernel:
+        """The kernel on states that the last fit used, with its tuned widths."""
+        return self.dictionary.kernel
+
+    @property
+    def centers(self) -> Tensor:
+        """The ``(m, d)`` states at which the kernels are centred."""
+        return self.dictionary.centers.reshape(-1, self._point_size)[:, : self._bound().state_size]
+
+    def units(self) -> tuple[Tensor, Tensor] | None:
+        widths = self.fitted_kernel.widths_at(self.centers) if 0 < len(self.weights) <= SPARSE_CENTERS else None
+        return None if widths is None else (self.centers, widths)
+
+    def histograms(self) -> dict[str, Tensor]:
+        return {"basis/weights": self.weights}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"choice": self._choice}
+
+    def _make_room(self, state: dict[str, Any], prefix: str) -> None:
+        super()._make_room(state, prefix)
+        self._choice = state.get(f"{prefix}_extra_state", {}).get("choice", 0)
+        self.dictionary = Dictionary(self._state_kernel(self._choice), self.dictionary.action_gram)
+
+    def _values(self, state: Tensor) -> Tensor:
+        return self._expand(state, self.weights)
+
+    def _expand(self, state: Tensor, weights: Tensor) -> Tensor:
+        """The function that ``weights`` on the centres give, shaped like the method's values."""
+        if not len(weights):
+            return state.new_zeros((len(state), self.n_actions) if self.n_actions else len(state))
+        values = self.dictionary.values(state, weights)
+        return values if self.n_actions else values[:, 0]
+
+    def _points(self, state: Tensor) -> Tensor:
+        """The ``(n·outputs, d + outputs)`` points of each state with each action."""
+        actions = torch.eye(self.n_actions or 1, dtype=state.dtype, device=state.device)
+        return torch.cat([state.repeat_interleave(len(actions), 0), actions.repeat(len(state), 1)], 1)
+
+    @property
+    def _point_size(self) -> int:
+        return self._bound().state_size + (self.n_actions or 1)
+
+    @property
+    def _kept(self) -> Steps:
+        return Steps(self.rows.reshape(-1, 2 * self._point_size + 2), self._bound().state_size)
+
+    def _kernels(self) -> list[Kernel]:
+        given = self.kernel if isinstance(self.kernel, Sequence) else [self.kernel]
+        return [GaussianKernel() if kernel is None else as_kernel(kernel) for kernel in given]
+
+    def _state_kernel(self, choice: int) -> Kernel:
+        kernel = copy.deepcopy(self._kernels()[choice]).to(self.device, torch.float64).requires_grad_(False)
+        return kernel.state_kernel if isinstance(kernel, StateActionKernel) and self.n_actions else kernel
+
+    def _candidates(self) -> list[Dictionary]:
+        """A dictionary with no centres for each kernel."""
+        actions, candidates = self._actions(), []
+        for choice, kernel in enumerate(self._kernels()):
+            action_gram = torch.eye(len(actions), dtype=torch.float64, device=self.device)
+            if isinstance(kernel, StateActionKernel) and self.n_actions:
+                action_gram = kernel.action_gram(actions, actions)
+            candidates.append(Dictionary(self._state_kernel(choice), action_gram))
+        return candidates
+
+    def _actions(self) -> Tensor:
+        """Each output's action as a row of numbers: its index, or its vector in a Box space."""
+        grid = self._bound().action_grid if self.n_actions else None
+        actions = torch.arange(self.n_actions or 1) if grid is None else torch.from_numpy(grid)
+        return actions.reshape(len(actions), -1).to(self.device, torch.float64)
+
+    def _steps(self, data: Transitions, policy: Policy | None) -> Steps:
+        return Steps.of(data, Backup.of(data, policy, gamma=self.gamma, lam=0, n_actions=self.n_actions))
+
+    def _evaluated_policy(self, policy: Policy | None) -> Policy | None:
+        """``policy``, or for Q by default the greedy policy as it is now, unaffected by a new fit."""
+        if policy is not None or self.n_actions is None:
+            return policy
+        dictionary, weights = self.dictionary, self.weights
+        if not len(weights):
+            return lambda state: state.new_zeros(len(state))
+        return lambda state: dictionary.values(state.double(), weights).argmax(1)
+
+    def _stream(self, batches: Iterable[Transitions], policy: Policy | None) -> Iterator[Steps]:
+        return (self._steps(batch, policy) for batch in batches)
+
+    def _survey(self, stream: Iterable[Steps]) -> tuple[int, Steps]:
+        """The number of rows, and enough of them to choose centres from: all, if the fit can be exact."""
+        return survey(stream, max(2 * EXACT_ROWS, 4 * self._capacity), self._generator())
+
+    def _is_exact(self, rows: int) -> bool:
+        return self.tolerance is None and rows <= (self.max_centers or EXACT_ROWS)
+
+    @property
+    def _capacity(self) -> int:
+        return self.max_centers or SPARSE_CENTERS
+
+    def _tolerance_for(self, noise: float, dictionary: Dictionary, sample: Steps) -> float:
+        """How closely the centres must cover the data: by default, to well below what a regulariser hides."""
+        size = float(dictionary.diagonal(sample.thinned(256).point).mean())
+        default = 1e-6 * min(noise / size, 1) if size else 0
+        return max(default if self.tolerance is None else self.tolerance, FINEST)
+
+    def _check_room(self, centers: int, matrices: int) -> None:
+        remedy = "Lower max_centers, which makes the method sparse."
+        check_memory(f"A kernel fit with {centers:,} centres", matrices * centers**2, remedy, device=self.device)
+
+    def _report(self, sample: Steps) -> Diagnostics:
+        """The size of the dictionary, and the RMS TD error on up to 128 rows."""
+        errors = sample.reward
+        if len(self.weights) and len(sample := sample.thinned(128)):
+            now, after = self.dictionary.apply_to(torch.cat([sample.point, sample.next_point]), self.weights).chunk(2)
+            errors = sample.reward + self.gamma * after - now
+        return {"value/bellman_error": root_mean_square(errors) if len(errors) else 0, "basis/n_active": len(self.weights)}
+
+
+def add_gram(total: Tensor, features: Tensor) -> None:
+    """total += featuresᵀ·features, computing little more than one triangle of it."""
+    for start in range(0, len(total), 256):
+        end = start + 256
+        panel = features[:, start:end].mT @ features[:, start:]
+        total[start:end, start:] += panel
+        total[end:, start:end] += panel[:, 256:].mT

@@ -1,0 +1,149 @@
+"""Centres, and the features that a kernel has on them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchvfa.nn.kernels import Kernel
+from torchvfa.parts import FittedModule
+
+FINEST = 1e-10  # below this share of k(x, x), a residual is rounding error
+_CANDIDATES = 96
+
+
+class Dictionary(FittedModule):
+    """A kernel on points (see `Steps`), and a set of centres.
+
+    Args:
+        kernel: The kernel on states.
+        action_gram: The kernel between actions, ``(outputs, outputs)``.
+
+    Attributes:
+        centers: ``(m, d + outputs)`` points.
+        factor: L, the Cholesky factor of the centres' Gram matrix. It is empty in an exact method, where every
+            sample is a centre and nothing is projected.
+    """
+
+    action_gram: Tensor
+    centers: Tensor
+    factor: Tensor
+
+    def __init__(self, kernel: Kernel, action_gram: Tensor) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self.register_buffer("action_gram", action_gram)
+        self.register_buffer("centers", action_gram.new_empty(0))
+        self.register_buffer("factor", action_gram.new_empty(0, 0))
+
+    def __len__(self) -> int:
+        return len(self.centers)
+
+    def blank(self) -> "Dictionary":
+        """The same kernel with no centres."""
+        return Dictionary(self.kernel, self.action_gram)
+
+    def gram(self, x: Tensor, y: Tensor) -> Tensor:
+        """The kernel between two sets of points."""
+        outputs = len(self.action_gram)
+        gram = self.kernel.gram(x[:, :-outputs], y[:, :-outputs])
+        left, right = x[:, -outputs:], self.action_gram @ y[:, -outputs:].mT
+        if outputs > 1:
+            return gram.mul_(left @ right)
+        return gram if (left == 1).all() & (right == 1).all() else gram.mul_(left).mul_(right)
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        """The kernel between each point and itself."""
+        state, weights = x[:, : -len(self.action_gram)], x[:, -len(self.action_gram) :]
+        return self.kernel.diagonal(state) * (weights @ self.action_gram * weights).sum(1)
+
+    def values(self, state: Tensor, weights: Tensor) -> Tensor:
+        """Σⱼ weightsⱼ·k((s, a), centreⱼ) at ``(n, d)`` states, for each action: ``(n, outputs)``."""
+        centers, actions = self.centers.tensor_split([state.shape[1]], 1)
+        coefficients = weights[:, None] * actions @ self.action_gram
+        return torch.cat([self.kernel.gram(part, centers) @ coefficients for part in state.split(_rows(len(self)))])
+
+    def apply_to(self, points: Tensor, weights: Tensor) -> Tensor:
+        """Σⱼ weightsⱼ·k(point, centreⱼ), ``(n,)``."""
+        outputs = len(self.action_gram)
+        return (self.values(points[:, :-outputs], weights) * points[:, -outputs:]).sum(1)
+
+    def features(self, points: Tensor) -> Tensor:
+        """z = L⁻¹k(point), ``(n, m)``. Their dot products are the kernel, projected on the centres."""
+        if not len(self):
+            return points.new_empty(len(points), 0)
+        return self.whiten(self.gram(points, self.centers))
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        """Turn rows of kernel values into rows of features, in place."""
+        return torch.linalg.solve_triangular(self.factor, rows.mT, upper=False, out=rows.mT).mT
+
+    def unwhiten(self, weights: Tensor) -> Tensor:
+        """Turn ``(m, ...)`` weights on the features into weights on the centres."""
+        columns = weights if weights.ndim == 2 else weights[:, None]
+        return torch.linalg.solve_triangular(self.factor.mT, columns, upper=True).reshape(weights.shape)
+
+    def cover(self, points: Tensor, tolerance: float, limit: int) -> Tensor:
+        """Admit points as centres until none is left uncovered or there are ``limit``, and return their features.
+
+        A point is covered when it is approximately linearly dependent on the centres: its squared distance from
+        their span, k(x, x) − ‖z‖², is at most ``tolerance``·k(x, x). This is a randomly pivoted Cholesky
+        factorisation that takes a block of pivots at a time. Features that were computed before stay valid once
+        they are padded with zeros, as projections on the centres of that time.
+        """
+        features = self.features(points)
+        if len(self) >= limit:
+            return features
+        diagonal = self.diagonal(points)
+        residual, floor = diagonal - torch.linalg.vector_norm(features, dim=1) ** 2, tolerance * diagonal
+        luck = torch.empty(len(points)).exponential_(generator=torch.Generator().manual_seed(0)).to(points)
+        while len(self) < limit and (uncovered := (residual > floor).nonzero()[:, 0]).numel():
+            rows = uncovered[(residual / luck)[uncovered].topk(min(_CANDIDATES, len(uncovered))).indices]
+            rows = rows[residual[rows].log2().round().argsort(descending=True, stable=True)]
+            known = features[rows]
+            block = torch.addmm(self.gram(points[rows], points[rows]), known, known.mT, alpha=-1)
+            residual[rows] = block.diagonal()
+            chosen = _independent(block, floor[rows])[: limit - len(self)]
+            if len(chosen):
+                corner = _leading_cholesky(block[chosen][:, chosen])
+                rows, known = rows[chosen[: len(corner)]], known[chosen[: len(corner)]]
+                rest = torch.addmm(self.gram(points, points[rows]), features, known.mT, alpha=-1)
+                fresh = torch.linalg.solve_triangular(corner, rest.mT, upper=False).mT
+                features, residual = torch.cat([features, fresh], 1), residual - fresh.square().sum(1)
+                residual[rows] = 0
+                self.centers = torch.cat([self.centers, points[rows]])
+                above = torch.nn.functional.pad(self.factor, (0, len(rows)))
+                self.factor = torch.cat([above, torch.cat([known, corner], 1)])
+        if not len(self):
+            raise ValueError("kernel must give k(s, s) > 0 at some state of the data, and it does at none.")
+        if (residual < -1e-2 * diagonal.abs()).any():
+            raise ValueError("kernel must be positive semi-definite, but its Gram matrix on the data is not.")
+        return features
+
+    def gaps(self, points: Tensor, features: Tensor) -> Tensor:
+        """The share of each point's k(x, x) that its ``features`` miss."""
+        diagonal = self.diagonal(points)
+        return (diagonal - features.square().sum(1)) / diagonal.clamp_min(math.ulp(0))
+
+    def truncate(self, size: int) -> None:
+        """Keep the first ``size`` centres. Features lose their later columns and nothing else."""
+        self.centers, self.factor = self.centers[:size].clone(), self.factor[:size, :size].clone()
+
+
+def _independent(block: Tensor, floor: Tensor) -> Tensor:
+    """The rows of a residual Gram matrix that keep a tenth of their residual, given all the rows before them."""
+    rows = (block.diagonal() > floor).nonzero()[:, 0]
+    block = block[rows][:, rows]
+    pivots = _leading_cholesky(block + torch.diag(1e-4 * block.diagonal())).diagonal() ** 2
+    return rows[: len(pivots)][pivots > (0.1 * block.diagonal()).maximum(floor[rows])[: len(pivots)]]
+
+
+def _leading_cholesky(matrix: Tensor) -> Tensor:
+    """The Cholesky factor of the largest leading block that has one."""
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    return _leading_cholesky(matrix[: failed - 1, : failed - 1]) if failed else factor
+
+
+def _rows(columns: int) -> int:
+    """How many rows of kernel values fit in the cache."""
+    return max(2**18 // max(columns, 1), 64)

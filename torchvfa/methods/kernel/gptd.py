@@ -1,0 +1,216 @@
+"""Gaussian-process temporal differences (Engel, Mannor & Meir, 2003 and 2005)."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, Policy, Spaces, Transitions, action_probabilities
+from torchvfa.inputs import check_choice, check_number
+from torchvfa.methods.base import Diagnostics, Model
+from torchvfa.methods.kernel.base import CHUNK_ROWS, SPARSE_CENTERS, KernelMethod, Kernels
+from torchvfa.methods.kernel.dictionary import FINEST
+from torchvfa.methods.kernel.exact_posterior import Gram, covariance, posterior_weights
+from torchvfa.methods.kernel.likelihood import Tuned, as_regression, held_out_error, tune
+from torchvfa.methods.kernel.observations import Observations
+from torchvfa.methods.kernel.rollouts import cholesky
+from torchvfa.methods.kernel.sparse_posterior import SparsePosterior
+from torchvfa.methods.kernel.steps import Steps, regroup, survey
+from torchvfa.methods.kernel.tuning import TUNING_ROWS, open_parts
+from torchvfa.methods.targets import Backup
+
+_ONLINE_EXACT_ROWS = 500
+_RETURN_ROWS = 2**16
+
+
+class GPTD(KernelMethod):
+    """The posterior of a Gaussian process V, of prior mean zero, given r = H·V + noise.
+
+    ``fit`` is exact on small data. ``update`` is the online sparse form: it adds rows, and centres, to whatever was
+    learned before. Widths and noise that are None are tuned by marginal likelihood, in ``update`` each time that the
+    rows have doubled, up to a few thousand.
+
+    Args:
+        kernel, gamma, n_actions, max_centers, tolerance, model, seed: As for `KernelMethod`.
+        noise: σ². When it is tuned, so is a factor on the whole covariance, which scales `variance` but not the mean.
+        noise_model: "monte_carlo" for noise σ²HHᵀ, which is regression on returns. "white" for σ²I, which is biased
+            unless transitions are deterministic.
+        forgetting: The share of its weight that older data loses at each ``update``, for a policy that changes.
+    """
+
+    settings: Tensor  # σ², the factor on the covariance, and the number of rows that they were tuned on
+
+    def __init__(
+        self,
+        kernel: Kernels = None,
+        *,
+        gamma: float,
+        noise: float | None = None,
+        noise_model: str = "monte_carlo",
+        forgetting: float = 0.0,
+        n_actions: int | None = None,
+        max_centers: int | None = None,
+        tolerance: float | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, model=model, seed=seed
+        )
+        self.noise = None if noise is None else check_number("noise", noise, 0)
+        self.noise_model = check_choice("noise_model", noise_model, ("monte_carlo", "white"))
+        self.forgetting = check_number("forgetting", forgetting, 0, 1)
+        self.posterior = SparsePosterior()
+        self.register_fitted("settings")
+        self._factor: Tensor | None = None  # for variances, found when they are first asked for
+
+    def variance(self, state: Any) -> Tensor:
+        """The posterior variance of the values, in their shape."""
+        return self._at(self._variance, state)
+
+    def maps(self, state: Tensor) -> dict[str, Tensor]:
+        if not len(self.weights):
+            return {}
+        return {"value/variance": self.variance(state).view(len(state), -1).mean(1)}
+
+    def _variance(self, state: Tensor) -> Tensor:
+        if not len(self.weights):
+            raise RuntimeError(f"This {type(self).__name__} has seen no data yet. Call fit or update first.")
+        dictionary, points, (noise, scale, _) = self.dictionary, self._points(state), self.settings.tolist()
+        if self._sparse:
+            self._factor = self.posterior.precision_factor(noise) if self._factor is None else self._factor
+            features = dictionary.features(points).mT
+            explained = features.square().sum(0) - noise * _whitened_norms(self._factor.to(state), features)
+        else:
+            observations = Observations(self._kept, self.gamma, white=self._white)
+            if self._factor is None:
+                self._factor = cholesky(covariance(Gram(dictionary, dictionary.centers), observations), noise)
+            explained = _whitened_norms(self._factor.to(state), observations(dictionary.gram(dictionary.centers, points)))
+        variance = scale * (dictionary.diagonal(points) - explained).clamp_min(0)
+        return variance.view(len(state), -1) if self.n_actions else variance
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        stream = partial(self._stream, batches, self._evaluated_policy(policy))
+        count, sample = self._survey(stream())
+        self._tune(stream, count)
+        if self._is_exact(count) and self._has_noise(sample):
+            return self._solve_exactly(sample)
+        self._start_sparse(sample, self._tolerance_for(float(self.settings[0]), self.dictionary, sample))
+        for chunk in regroup(stream(), CHUNK_ROWS):
+            self.posterior.add(self.dictionary, chunk, self.gamma, white=self._white, limit=self._capacity)
+        return self._solve_sparse(sample, sample if count == len(sample) else None)
+
+    def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
+        steps = self._steps(data, self._evaluated_policy(policy))
+        if not len(steps):
+            return self._report(steps)
+        history = Steps.cat([self._kept, steps]) if len(self.rows) or not len(self.weights) else None
+        if history is not None:
+            if retune := not len(self.weights) or (self._is_tuned and len(history) >= 2 * self.settings[2]):
+                self._tune(lambda: [history], len(history))
+            small = len(history) <= _ONLINE_EXACT_ROWS and self._is_exact(2 * len(history)) and not self.forgetting
+            if small and self._has_noise(history):
+                return self._solve_exactly(history)
+            if retune or not self._sparse:
+                self._start_sparse(steps := history, max(self.tolerance or 0, FINEST))
+        self.posterior.forget(self.forgetting)
+        for chunk in regroup([steps], CHUNK_ROWS):
+            self.dictionary = self.posterior.make_room(self.dictionary, chunk.point, self._capacity)
+            self.posterior.add(self.dictionary, chunk, self.gamma, white=self._white, limit=self._capacity)
+        return self._solve_sparse(steps, history)
+
+    def _tune(self, stream: Callable[[], Iterable[Steps]], count: int) -> None:
+        """Choose a dictionary, with no centres yet, and the settings."""
+        candidates, self._choice = self._candidates(), 0
+        results = [Tuned(self.noise or 0.0, 1.0, 0.0)]
+        if self._is_tuned:
+            regression = (as_regression(part, self.gamma, white=self._white) for part in regroup(stream(), _RETURN_ROWS))
+            rows = survey(regression, TUNING_ROWS, self._generator())[1]
+            results = [tune(candidate, rows, self.noise, min(self._capacity, SPARSE_CENTERS)) for candidate in candidates]
+            if len(candidates) > 1:
+                errors = [held_out_error(each, rows, result.noise) for each, result in zip(candidates, results, strict=True)]
+                self._choice = errors.index(min(errors))
+        self.dictionary, result = candidates[self._choice], results[self._choice]
+        self.settings = self.settings.new_tensor([result.noise, result.variance if self.noise is None else 1, count])
+
+    def _solve_exactly(self, steps: Steps) -> Diagnostics:
+        self._check_room(len(steps), 2)
+        observations = Observations(steps, self.gamma, white=self._white)
+        self.dictionary = self.dictionary.blank()
+        self.dictionary.centers, self.rows, self._factor = observations.points, steps.table, None
+        self.posterior.reset()
+        self.weights, taken = posterior_weights(self.dictionary, observations, float(self.settings[0]))
+        return self._report(steps) | {"solver/steps": taken}
+
+    def _start_sparse(self, sample: Steps, tolerance: float) -> None:
+        self._check_room(min(self._capacity, 2 * len(sample)), 8)
+        self.posterior.reset(tolerance)
+        self.dictionary = self.dictionary.blank()
+        self.dictionary.cover(sample.thinned(4 * self._capacity).point, tolerance, self._capacity)
+
+    def _solve_sparse(self, sample: Steps, history: Steps | None) -> Diagnostics:
+        """Find the weights, and keep the ``history`` of all rows if tuning may still gain from more of them."""
+        self.weights, self._factor = self.dictionary.unwhiten(self.posterior.mean(float(self.settings[0]))), None
+        keep = history is not None and self._is_tuned and self.settings[2] < TUNING_ROWS
+        self.rows = history.table if history is not None and keep else self.rows.new_empty(0)
+        return self._report(sample)
+
+    def _report(self, sample: Steps) -> Diagnostics:
+        return super()._report(sample) | ({"model/noise": float(self.settings[0])} if len(self.settings) else {})
+
+    def _has_noise(self, sample: Steps) -> bool:
+        """Whether σ² stands out from rounding. If not, only a dictionary can deal with states that repeat."""
+        return bool(self.settings[0] > FINEST * self.dictionary.diagonal(sample.thinned(256).point).mean())
+
+    @property
+    def _is_tuned(self) -> bool:
+        kernels = self._kernels()
+        return self.noise is None or len(kernels) > 1 or bool(open_parts(kernels[0]))
+
+    @property
+    def _white(self) -> bool:
+        return self.noise_model == "white"
+
+    @property
+    def _sparse(self) -> bool:
+        return bool(len(self.dictionary.factor))
+
+    def _make_room(self, state: dict[str, Any], prefix: str) -> None:
+        super()._make_room(state, prefix)
+        self._factor = None
+
+
+class GPSARSA(GPTD):
+    """`GPTD` on Q, which bootstraps from the action that the data took next. Under a loop, that improves the policy.
+
+    Where the data has no next action, as at a time limit, ``update`` takes the greedy one and ``fit`` the mean of all.
+    The arguments are those of `GPTD`, and ``n_actions`` is by default inferred from the data.
+    """
+
+    controls = True
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return True
+
+    def _evaluated_policy(self, policy: Policy | None) -> Policy | None:
+        return policy
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        self.weights = self.weights.new_empty(0)
+        return super()._fit(batches, policy)
+
+    def _steps(self, data: Transitions, policy: Policy | None) -> Steps:
+        if policy is not None:
+            return super()._steps(data, policy)
+        assert data.action is not None and self.n_actions is not None
+        chosen, ends = torch.nn.functional.one_hot(data.action.roll(-1), self.n_actions).double(), ~data.continues
+        chosen[ends] = 1 / self.n_actions
+        if len(self.weights):
+            chosen[ends] = action_probabilities(self.policy, data.next_state[ends], self.n_actions)
+        return Steps.of(data, Backup.toward(data, chosen, gamma=self.gamma, lam=0))
+
+
+def _whitened_norms(factor: Tensor, columns: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor, columns, upper=False).square().sum(0)

@@ -1,0 +1,73 @@
+"""Tuning a Gaussian process by marginal likelihood, on a sample."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchvfa.methods.kernel.dictionary import Dictionary
+from torchvfa.methods.kernel.steps import Steps
+from torchvfa.methods.kernel.tuning import TUNING_CENTERS, Spectrum, Widths, sketch
+
+_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The likeliest noise and overall variance for a kernel.
+
+    Attributes:
+        noise: σ², in the kernel's units.
+        variance: What both the kernel and σ² are multiplied by. It changes no posterior mean.
+        loss: The negative log likelihood.
+    """
+
+    noise: float
+    variance: float
+    loss: float
+
+
+def as_regression(steps: Steps, gamma: float, *, white: bool) -> Steps:
+    """Rows that each say, on their own, that reward = V(point) − V(next point) + noise of one variance."""
+    table, weights = steps.table.clone(), slice(steps.state_size, None)
+    rows = Steps(table, steps.state_size)
+    if white:
+        rows.next_point[:, weights] *= gamma
+        return rows
+    returns, last, reach = steps.returns(gamma)
+    scale = (1 + reach**2).rsqrt()
+    rows.next_point.copy_(steps.next_point[last])
+    rows.point[:, weights] *= scale[:, None]
+    rows.next_point[:, weights] *= (scale * reach)[:, None]
+    rows.reward.copy_(scale * returns)
+    return rows
+
+
+def design(dictionary: Dictionary, rows: Steps, limit: int = TUNING_CENTERS) -> Tensor:
+    """The features of a regression's rows, in a small dictionary."""
+    small, features = sketch(dictionary, rows.point, limit)
+    return features - small.features(rows.next_point) if rows.alive.any() else features
+
+
+def likeliest(features: Tensor, target: Tensor, noise: float | None) -> Tuned:
+    """The best overall variance, and the best noise if it is None."""
+    spectrum = Spectrum(features, None if noise is None else features.new_tensor([noise]))
+    losses, variances = spectrum.evidence(target)
+    best = losses.argmin()
+    return Tuned(float(spectrum.noises[best]), float(variances[best]) or 1.0, float(losses[best]))
+
+
+def tune(dictionary: Dictionary, rows: Steps, noise: float | None, limit: int = TUNING_CENTERS) -> Tuned:
+    """Give the kernel's open widths their likeliest values, and return the noise, found with ``limit`` centres."""
+    Widths(dictionary.kernel, rows.state).search(lambda: likeliest(design(dictionary, rows), rows.reward, noise).loss)
+    return likeliest(design(dictionary, rows, limit), rows.reward, noise)
+
+
+def held_out_error(dictionary: Dictionary, rows: Steps, noise: float) -> float:
+    """The squared error when stretches of consecutive rows are held out in turn. Neighbours share their returns."""
+    features, total = design(dictionary, rows), 0.0
+    fold = torch.arange(len(rows), device=features.device) * (2 * _FOLDS) // len(rows) % _FOLDS
+    for held in (fold == i for i in range(_FOLDS if len(rows) > 1 else 0)):
+        weights = Spectrum(features[~held], features.new_tensor([noise])).weights(rows.reward[~held])[:, 0]
+        total += float((rows.reward[held] - features[held] @ weights).square().sum())
+    return total

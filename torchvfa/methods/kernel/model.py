@@ -1,0 +1,287 @@
+"""The value function of a kernel model of rewards and transitions (Taylor & Parr, 2009)."""
+
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, Policy, Transitions, action_probabilities
+from torchvfa.inputs import as_states, as_tensor, check_finite, check_number
+from torchvfa.methods.base import Diagnostics, DivergenceError, Model
+from torchvfa.methods.kernel.base import CHUNK_ROWS, SPARSE_CENTERS, KernelMethod, Kernels, add_gram
+from torchvfa.methods.kernel.decomposition import BellmanError, look_ahead
+from torchvfa.methods.kernel.dictionary import FINEST, Dictionary
+from torchvfa.methods.kernel.pilot import Pilot, choose_kernel
+from torchvfa.methods.kernel.rollouts import Noise, Regressions, Rollout, safe_radius, solver
+from torchvfa.methods.kernel.steps import Steps, regroup
+from torchvfa.methods.kernel.tuning import TUNING_ROWS, Spectrum, open_parts, sketch
+from torchvfa.methods.targets import Backup, taken
+
+
+class KernelModel(KernelMethod):
+    """Regress r and k(s′) on k(s), and sum that model's rollouts: w = [I − γ(K + Σ_P)⁻¹K′]⁻¹(K + Σ_R)⁻¹r.
+
+    Args:
+        kernel, gamma, n_actions, max_centers, tolerance, model, seed: As for `KernelMethod`.
+        reward_noise: Σ_R. A float stands for that times I, and ``(n,)`` for a diagonal. An ``(n, n)`` matrix need not
+            be symmetric. None is tuned.
+        transition_noise: Σ_P, likewise. When it is tuned, the rollouts always converge. When it is given and they do
+            not, ``fit`` warns.
+    """
+
+    reward_weights: Tensor
+    future_weights: Tensor
+    noises: Tensor  # the two regularisers as numbers
+    moments: Tensor  # ZᵀZ and ZᵀZ′, in the sparse form
+
+    def __init__(
+        self,
+        kernel: Kernels = None,
+        *,
+        gamma: float,
+        reward_noise: Any = None,
+        transition_noise: Any = None,
+        n_actions: int | None = None,
+        max_centers: int | None = None,
+        tolerance: float | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, model=model, seed=seed
+        )
+        self.reward_noise = _check_noise("reward_noise", reward_noise)
+        self.transition_noise = _check_noise("transition_noise", transition_noise)
+        self.register_fitted("reward_weights", "future_weights", "noises", "moments")
+
+    def reward_model(self, state: Any) -> Tensor:
+        """R̂(s) = k(s)ᵀ(K + Σ_R)⁻¹r, shaped like the method's values."""
+        return self._at(partial(self._expand, weights=self.reward_weights), state)
+
+    def transition_model(self, state: Any) -> Tensor:
+        """Ê[k(s′, cⱼ)] = k(s)ᵀ(K + Σ_P)⁻¹K′ for each of the m `centers`: ``(..., m)``, or ``(..., n_actions, m)``."""
+        self._bound()
+        dictionary, noise = self.dictionary, self._as_given(self.transition_noise, float(self.noises[1]))
+        if len(self.moments):
+            matrix = dictionary.unwhiten(solver(self.moments[0], noise)(self.moments[1])) @ dictionary.factor.mT
+        else:
+            regressions = _exact_regressions(dictionary, self._kept)
+            matrix = solver(regressions.gram, noise)(regressions.next_gram)
+        shape = (-1, self.n_actions, len(matrix)) if self.n_actions else (-1, len(matrix))
+        return self._at(lambda rows: (dictionary.gram(self._points(rows), dictionary.centers) @ matrix).view(shape), state)
+
+    @torch.no_grad()
+    def decompose(self, source: Any, policy: Policy | None = None, *, model: Model | None = None) -> BellmanError:
+        """Split the Bellman error into reward error and transition error.
+
+        Args:
+            source: Held-out `Transitions`, each of whose rows is one noisy sample of the errors. Or ``(..., d)``
+                states, at which a true model gives them exactly.
+            policy: The policy that was evaluated, as for ``fit``. With states, V needs it to choose actions.
+            model: The true model, by default the method's own. It may return several equally likely next states for
+                each state, as ``(n, q, d)``.
+        """
+        spaces, policy = self._bound(), self._evaluated_policy(policy)
+        future_model = partial(self._at, partial(self._expand, weights=self.future_weights))
+        if isinstance(source, Transitions):
+            data = self._prepare(source)
+            backup = Backup.of(data, policy, gamma=self.gamma, lam=0, n_actions=self.n_actions)
+            reward, future, after = (
+                values.view(len(data), -1)
+                for values in (self.reward_model(data.state), future_model(data.state), self(data.next_state))
+            )
+            errors = (
+                data.reward - taken(reward, backup.action),
+                backup.discount * (after * backup.next_weights).sum(1) - taken(future, backup.action),
+            )
+            return BellmanError(*((backup.ratio * error).to(source.reward.device) for error in errors))
+
+        model, n_actions = model or self.model, spaces.n_actions or 1
+        if model is None or (policy is None and n_actions > 1):
+            raise ValueError("The errors at states need model= and the policy. Or pass held-out Transitions.")
+        state = as_states("source", source, spaces.state_size, dtype=torch.float64)
+        rows = state.reshape(-1, spaces.state_size).to(self.device)
+
+        def average(values: Tensor, at: Tensor) -> Tensor:
+            return (values if policy is None else values * action_probabilities(policy, at, n_actions)).sum(1)
+
+        if self.n_actions:
+            reward, after = look_ahead(model, rows, n_actions, lambda at: average(self(at), at))
+        else:
+            reward, after = (average(part, rows) for part in look_ahead(model, rows, n_actions, self))
+        errors = reward - self.reward_model(rows), self.gamma * after - future_model(rows)
+        return BellmanError(*(error.view(state.shape[:-1] + error.shape[1:]).to(state.device) for error in errors))
+
+    def maps(self, state: Tensor) -> dict[str, Tensor]:
+        """The two errors of the kept rows when each is left out, averaged over the rows nearest to each state."""
+        if not len(self.weights):
+            return {}
+        sample = self._kept.thinned(TUNING_ROWS)
+        spectrum = Spectrum(sketch(self.dictionary, sample.point)[1], self.noises)
+        future = self.gamma * self.dictionary.apply_to(sample.next_point, self.weights)
+        spread = sample.state.std(0, correction=0).clamp_min(1e-300)
+        nearest = torch.cdist(state / spread, sample.state / spread).topk(min(8, len(sample)), largest=False).indices
+        return {
+            "value/reward_error": spectrum.left_out_errors(sample.reward)[nearest, 0].mean(1),
+            "value/transition_error": spectrum.left_out_errors(future)[nearest, 1].mean(1),
+        }
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        stream = partial(self._stream, batches, self._evaluated_policy(policy))
+        count, sample = self._survey(stream())
+        candidates, small = self._candidates(), sample.thinned(TUNING_ROWS)
+        widths_open = any(open_parts(candidate.kernel) for candidate in candidates)
+        choice = choose_kernel(candidates, small, self.gamma)
+        dictionary, size = candidates[choice], float(candidates[choice].diagonal(small.point).mean())
+        reward_noise, transition_noise = self._noises(dictionary, small, count)
+        numbers = [noise for noise in (reward_noise, transition_noise) if isinstance(noise, float)]
+
+        coarsen = False
+        if len(numbers) < 2 or (self._is_exact(count) and min(numbers) > FINEST * size):
+            sample = sample if len(numbers) == 2 else self._all_rows(stream(), count)
+            self._check_room(count, 5)
+            dictionary.centers = sample.point.clone()
+            regressions = _exact_regressions(dictionary, sample)
+        else:  # without a regulariser, only a dictionary can deal with states that repeat
+            limit = count if self._is_exact(count) else min(self._capacity, count)
+            self._check_room(limit, 10)
+            if transition_noise == 0 and self.tolerance is None:
+                coarsen = widths_open or not _spans_cleanly(dictionary, sample.point, limit)
+            if coarsen:
+                limit = Pilot(dictionary, small, self.gamma, min(limit, SPARSE_CENTERS)).best_size()
+            dictionary.cover(sample.point, tolerance := self._tolerance_for(min(numbers), dictionary, sample), limit)
+            for chunk in regroup(stream() if count > len(sample) else (), CHUNK_ROWS):  # for states that are rare
+                if len(dictionary) >= limit:
+                    break
+                dictionary.cover(chunk.point, max(tolerance, 1e-3), limit)
+            regressions = _sparse_regressions(dictionary, stream())
+
+        if self.transition_noise is None:
+            rollout, transition_noise = regressions.stable(self.gamma, reward_noise, float(transition_noise))
+        else:
+            rollout = regressions.roll_out(self.gamma, reward_noise, transition_noise)
+        while coarsen and rollout.radius >= safe_radius(self.gamma) and len(dictionary) > 1:
+            dictionary.truncate(len(dictionary) * 4 // 5)
+            regressions = regressions.leading(len(dictionary))
+            rollout = regressions.roll_out(self.gamma, reward_noise, transition_noise)
+        self._check_convergence(rollout)
+
+        self.dictionary, self._choice = dictionary, choice
+        self._adopt(rollout, regressions, sample)
+        self.noises = self.weights.new_tensor([_as_number(reward_noise), _as_number(transition_noise)])
+        model = {"reward_noise": self.noises[0], "transition_noise": self.noises[1], "spectral_radius": rollout.radius}
+        return self._report(sample) | {f"model/{name}": float(value) for name, value in model.items()}
+
+    def _noises(self, dictionary: Dictionary, sample: Steps, count: int) -> tuple[Noise, Noise]:
+        tuned = 0.0, 0.0
+        if self.reward_noise is None or self.transition_noise is None:
+            pilot = Pilot(dictionary, sample, self.gamma, min(self._capacity, SPARSE_CENTERS))
+            if self._is_exact(count) and len(sample) > len(pilot.dictionary) == SPARSE_CENTERS:
+                # What the pilot's centres miss would pass for noise.
+                pilot = Pilot(dictionary, sample.thinned(SPARSE_CENTERS), self.gamma, SPARSE_CENTERS)
+            tuned = pilot.reward_noise, pilot.transition_noise
+        return self._as_given(self.reward_noise, tuned[0]), self._as_given(self.transition_noise, tuned[1])
+
+    def _as_given(self, noise: Noise | None, tuned: float) -> Noise:
+        return tuned if noise is None else noise.to(self.device) if isinstance(noise, Tensor) else noise
+
+    def _all_rows(self, stream: Iterable[Steps], count: int) -> Steps:
+        """The rows that a matrix regulariser belongs to."""
+        for name in ("reward_noise", "transition_noise"):
+            noise = getattr(self, name)
+            if isinstance(noise, Tensor) and len(noise) != count:
+                raise ValueError(f"{name} must have a row for each of the {count} transitions, got {len(noise)}.")
+            if isinstance(noise, Tensor) and (self.tolerance is not None or count > (self.max_centers or count)):
+                raise ValueError(f"{name} must be a float in the sparse form. Leave out max_centers and tolerance.")
+        return Steps.cat(stream)
+
+    def _check_convergence(self, rollout: Rollout) -> None:
+        if rollout.radius < 1:
+            return
+        message = (
+            f"The rollouts of this {type(self).__name__} diverge (spectral radius {rollout.radius:.3g}), so its "
+            "weights are not their value. Use KernelModel with a larger transition_noise, or leave that at None."
+        )
+        if not rollout.weights.isfinite().all():
+            raise DivergenceError(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    def _adopt(self, rollout: Rollout, regressions: Regressions, sample: Steps) -> None:
+        weights = torch.stack([rollout.weights, rollout.reward_weights, rollout.future_weights], 1)
+        if len(self.dictionary.factor):
+            weights, sample = self.dictionary.unwhiten(weights), sample.thinned(TUNING_ROWS)
+            self.moments = torch.stack([regressions.gram, regressions.next_gram])
+        else:
+            self.moments = weights.new_empty(0)
+        self.weights, self.reward_weights, self.future_weights = (column.clone() for column in weights.mT.contiguous())
+        self.rows = sample.table
+
+
+class KLSTD(KernelModel):
+    """Kernel LSTD (Xu et al., 2005): `KernelModel` with no regulariser, w = (K − γK′)⁻¹r.
+
+    States that repeat share a centre. If K is numerically singular beyond that, the formula would only amplify noise.
+    Then, unless ``tolerance`` is given, the dictionary has the size with the least held-out error whose model converges.
+
+    Args:
+        kernel, gamma, n_actions, max_centers, tolerance, model, seed: As for `KernelMethod`.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernels = None,
+        *,
+        gamma: float,
+        n_actions: int | None = None,
+        max_centers: int | None = None,
+        tolerance: float | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, model=model, seed=seed
+        )
+        self.reward_noise = self.transition_noise = 0.0
+
+
+def _spans_cleanly(dictionary: Dictionary, points: Tensor, limit: int) -> bool:
+    """Whether each point is either clearly independent of the others, or dependent to within rounding."""
+    trial = dictionary.blank()
+    return bool(trial.gaps(points, trial.cover(points, 1e-8, limit)).max() < FINEST / 2)
+
+
+def _exact_regressions(dictionary: Dictionary, steps: Steps) -> Regressions:
+    grams = steps.table.new_empty(2, len(steps), len(steps))
+    for gram, points in zip(grams, (steps.point, steps.next_point), strict=True):
+        for panel, rows in zip(gram.split(128), points.split(128), strict=True):
+            panel.copy_(dictionary.gram(rows, steps.point))
+    return Regressions(grams[0], grams[1], steps.reward)
+
+
+def _sparse_regressions(dictionary: Dictionary, stream: Iterable[Steps]) -> Regressions:
+    gram, next_gram = torch.zeros_like(dictionary.factor), torch.zeros_like(dictionary.factor)
+    reward = gram.new_zeros(len(gram))
+    for chunk in regroup(stream, CHUNK_ROWS):
+        features = dictionary.features(chunk.point)
+        add_gram(gram, features)
+        next_gram.addmm_(features.mT, dictionary.gram(chunk.next_point, dictionary.centers))
+        reward.addmv_(features.mT, chunk.reward)
+    return Regressions(gram, dictionary.whiten(next_gram), reward)
+
+
+def _check_noise(name: str, noise: Any) -> Noise | None:
+    if noise is None:
+        return None
+    matrix = as_tensor(name, noise, dtype=torch.float64).detach()
+    if matrix.ndim == 0:
+        return check_number(name, noise, 0)
+    if matrix.shape not in ((len(matrix),), (len(matrix),) * 2):
+        raise ValueError(f"{name} must be a float or have shape (n,) or (n, n), got {tuple(matrix.shape)}.")
+    return check_finite(name, matrix.to_dense()).clone()
+
+
+def _as_number(noise: Noise) -> float:
+    return noise if isinstance(noise, float) else float((noise.diagonal() if noise.ndim == 2 else noise).mean())

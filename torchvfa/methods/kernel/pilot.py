@@ -1,0 +1,66 @@
+"""Tuning a kernel model by the two terms of its Bellman error, on a sample."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchvfa.methods.kernel.dictionary import Dictionary
+from torchvfa.methods.kernel.rollouts import Regressions
+from torchvfa.methods.kernel.steps import Steps
+from torchvfa.methods.kernel.tuning import TUNING_CENTERS, Spectrum, Widths, sketch, surprise
+
+
+class Pilot:
+    """A small kernel model with tuned regularisers.
+
+    The reward model is a regression of r, and the transition model matters only as a regression of γ·V(s′). Each gets
+    the regulariser under which its own errors, predicted a row at a time from the rows before, are most probable.
+
+    Attributes:
+        reward_noise, transition_noise: The tuned regularisers.
+        target: r + γ·V(s′) for each row. While it is held fixed, no kernel gains by merely making V flatter.
+    """
+
+    def __init__(self, dictionary: Dictionary, sample: Steps, gamma: float, limit: int = TUNING_CENTERS) -> None:
+        self.dictionary, self.features = sketch(dictionary, sample.point, limit)
+        features, next_features = self.features, self.dictionary.features(sample.next_point)
+        regressions = Regressions(features.mT @ features, features.mT @ next_features, sample.reward @ features)
+        spectrum = Spectrum(features)
+        self.reward_noise = float(spectrum.noises[spectrum.likeliest(sample.reward)])
+        noise = float(features.square().sum()) / len(features) / 30
+        for _ in range(3):
+            rollout, self.transition_noise = regressions.stable(gamma, self.reward_noise, noise)
+            future = gamma * next_features @ rollout.weights
+            noise = float(spectrum.noises[spectrum.likeliest(future)])
+        self.target = sample.reward + future
+
+    def best_size(self) -> int:
+        """How many of the first centres predict ``target`` best at left-out rows, with no regulariser."""
+        basis = torch.linalg.qr(self.features).Q
+        fits, leverages = (basis * (self.target @ basis)).cumsum(1), basis.square().cumsum(1)
+        errors = (self.target[:, None] - fits) / (1 - leverages).clamp_min(1e-12)
+        errors = errors.square().sum(0).where(leverages.amax(0) < 1 - 1e-9, torch.inf)
+        return int(errors.argmin()) + 1
+
+
+def left_out_loss(dictionary: Dictionary, sample: Steps, target: Tensor) -> float:
+    """How badly a kernel predicts ``target`` at rows that it has not seen, with its best regulariser."""
+    errors = Spectrum(sketch(dictionary, sample.point)[1]).left_out_errors(target)
+    return surprise(errors[:, errors.square().sum(0).argmin()])
+
+
+def choose_kernel(candidates: list[Dictionary], sample: Steps, gamma: float) -> int:
+    """Tune each candidate's open widths in place, and return the index of the one with the least held-out error."""
+    for candidate in candidates:
+        widths = Widths(candidate.kernel, sample.state)
+        for _ in range(2 if widths.parts else 0):  # better widths give a better V, and so a better target
+            target = Pilot(candidate, sample, gamma).target
+            if not widths.search(partial(left_out_loss, candidate, sample, target)):
+                break
+    if len(candidates) == 1:
+        return 0
+    # All are scored on the same targets. A kernel's own V would flatter it, so each V has an equal vote.
+    targets = [Pilot(candidate, sample, gamma).target for candidate in candidates]
+    losses = [sum(left_out_loss(candidate, sample, target) for target in targets) for candidate in candidates]
+    return losses.index(min(losses))

@@ -1,0 +1,88 @@
+"""GPTD's online sparse posterior (Engel, Mannor & Meir, 2005), in information form and a chunk of rows at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchvfa.methods.kernel.base import add_gram
+from torchvfa.methods.kernel.dictionary import Dictionary
+from torchvfa.methods.kernel.observations import Observations, Prefix
+from torchvfa.methods.kernel.rollouts import cholesky
+from torchvfa.methods.kernel.steps import Steps
+from torchvfa.parts import FittedModule
+
+_COARSEST = 0.5
+
+
+class SparsePosterior(FittedModule):
+    """The sums XᵀX and Xᵀy over observations y = X·θ + noise, where V = z·θ on a dictionary's features z, θ ~ N(0, I).
+
+    Attributes:
+        tolerance: The dictionary's present threshold for admitting a centre.
+    """
+
+    gram: Tensor
+    target: Tensor
+    tolerance: Tensor
+    awaited: Tensor  # the point at which the last trajectory would go on, ...
+    prefix: Tensor  # ... and its `Prefix`: the weight, the offset and the features
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_fitted("gram", "target", "tolerance", "awaited", "prefix")
+
+    def reset(self, tolerance: float | None = None) -> None:
+        """Start from no rows."""
+        self.gram, self.target = self.gram.new_empty(0, 0), self.gram.new_empty(0)
+        self.awaited = self.prefix = self.gram.new_empty(0)
+        self.tolerance = self.gram.new_tensor([] if tolerance is None else tolerance)
+
+    def add(self, dictionary: Dictionary, steps: Steps, gamma: float, *, white: bool, limit: int) -> None:
+        """Take in rows, and let ``dictionary`` grow to cover them. A trajectory may go on from the call before."""
+        prefix = None
+        if not white and torch.equal(self.awaited, steps.point[0]):
+            prefix = Prefix(self.prefix[2:], self.prefix[0], self.prefix[1])
+        observations = Observations(steps, gamma, white=white, prefix=prefix)
+        features = dictionary.cover(observations.points, float(self.tolerance), limit)
+        if added := len(dictionary) - len(self.target):
+            self.gram, self.target = pad(self.gram, (0, added, 0, added)), pad(self.target, (0, added))
+        if prefix is not None:
+            features[0] = pad(prefix.features, (0, len(dictionary) - len(prefix.features)))
+        observed = observations(features)
+        add_gram(self.gram, observed)
+        self.target.addmv_(observed.mT, observations.target)
+        self.awaited = self.prefix = self.gram.new_empty(0)
+        if not white and steps.goes_on[-1] and steps[-1:].alive:
+            summary = observations.summary(features)
+            self.prefix = torch.cat([torch.stack([summary.weight, summary.offset]), summary.features])
+            self.awaited = steps.next_point[-1].clone()
+
+    def make_room(self, dictionary: Dictionary, points: Tensor, limit: int) -> Dictionary:
+        """``dictionary``, or a coarser one if it is full and misses ``points``, with the sums projected on that.
+
+        Otherwise the first episodes would use up the centres, and states that come later would get none.
+        """
+        if len(self.target) < limit or self.tolerance >= _COARSEST:
+            return dictionary
+        if dictionary.gaps(points, dictionary.features(points)).max() <= 4 * self.tolerance:
+            return dictionary
+        coarse, both = dictionary.blank(), torch.cat([dictionary.centers, points])
+        features = coarse.cover(both, float(self.tolerance), max(limit * 4 // 5, 1))
+        self.tolerance = coarse.gaps(both, features).max().clamp(float(self.tolerance), _COARSEST)
+        overlap = dictionary.whiten(features[: len(dictionary)].mT.contiguous())
+        self.gram, self.target = overlap @ self.gram @ overlap.mT, overlap @ self.target
+        if len(self.prefix):
+            self.prefix = torch.cat([self.prefix[:2], overlap @ self.prefix[2:]])
+        return coarse
+
+    def forget(self, share: float) -> None:
+        """Discount all rows so far."""
+        self.gram, self.target = (1 - share) * self.gram, (1 - share) * self.target
+
+    def precision_factor(self, noise: float) -> Tensor:
+        """The Cholesky factor of XᵀX + σ²I, with σ² no less than the rounding error in the sums."""
+        return cholesky(self.gram, max(noise, 1e-15 * float(self.gram.trace()), 1e-300))
+
+    def mean(self, noise: float) -> Tensor:
+        """The posterior mean of θ."""
+        return torch.cholesky_solve(self.target[:, None], self.precision_factor(noise))[:, 0]

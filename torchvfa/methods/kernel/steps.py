@@ -1,0 +1,130 @@
+"""Transitions as kernel methods see them: from one point to another, under the policy being evaluated.
+
+A point is a state followed by a weight for each action, and stands for that weighted sum of the state's values. So
+one row can be a state, a state and an action, an expectation over a policy's actions, or, with zero weights, the end
+of an episode. V has a single action.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Transitions
+from torchvfa.functional import discounted_sums
+from torchvfa.methods.targets import Backup
+
+
+@dataclass(frozen=True)
+class Steps:
+    """``n`` steps, kept in one table so that they slice, join and save as one tensor.
+
+    Attributes:
+        table: Each row holds the point, the next point, the reward, and whether the episode goes on.
+        state_size: d.
+    """
+
+    table: Tensor
+    state_size: int
+
+    @classmethod
+    def of(cls, data: Transitions, backup: Backup) -> Self:
+        """The rows of ``data``, each scaled by the root of its importance ratio. Those of ratio zero are left out."""
+        scale = backup.ratio.sqrt()[:, None]
+        weights = scale * torch.nn.functional.one_hot(backup.action, backup.next_weights.shape[1])
+        next_weights = scale * backup.next_weights * ~data.terminated[:, None]
+        goes_on = data.continues
+        goes_on[-1] = ~(data.terminated[-1] | data.truncated[-1])
+        columns = [data.state, weights, data.next_state, next_weights, scale * data.reward[:, None], goes_on[:, None]]
+        table = torch.cat([column.double() for column in columns], 1)
+        return cls(table if backup.ratio.all() else table[backup.ratio > 0], data.state.shape[1])
+
+    @classmethod
+    def cat(cls, parts: Iterable["Steps"]) -> Self:
+        parts = list(parts)
+        return cls(torch.cat([part.table for part in parts]), parts[0].state_size)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.table[rows], self.state_size)
+
+    @property
+    def point(self) -> Tensor:
+        return self.table[:, : self.table.shape[1] // 2 - 1]
+
+    @property
+    def next_point(self) -> Tensor:
+        return self.table[:, self.table.shape[1] // 2 - 1 : -2]
+
+    @property
+    def reward(self) -> Tensor:
+        return self.table[:, -2]
+
+    @property
+    def state(self) -> Tensor:
+        return self.table[:, : self.state_size]
+
+    @property
+    def alive(self) -> Tensor:
+        """Whether the next point has a value."""
+        return self.next_point[:, self.state_size :].any(1)
+
+    @property
+    def goes_on(self) -> Tensor:
+        """Whether the episode may go on after each row."""
+        return self.table[:, -1].bool()
+
+    @property
+    def continues(self) -> Tensor:
+        """Whether the next row begins at this row's next point. A trajectory is cut where it leaves the policy."""
+        joined = self.goes_on & (self.next_point == self.point.roll(-1, 0)).all(1)
+        joined[-1:] = False
+        return joined
+
+    def returns(self, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's discounted return to its trajectory's last row, that row, and the discount of its next point."""
+        continues = self.continues
+        last = (~continues).nonzero()[:, 0]
+        last = last[torch.searchsorted(last, torch.arange(len(self), device=last.device))]
+        remaining = last - torch.arange(len(self), device=last.device) + 1
+        discount = self.alive[last] * gamma ** remaining.double()
+        return discounted_sums(self.reward, gamma * continues.double()), last, discount
+
+    def thinned(self, size: int) -> Self:
+        """At most ``size`` rows, spread over all of them without a period."""
+        if len(self) <= size:
+            return self
+        places = torch.arange(size, device=self.table.device, dtype=torch.float64)
+        return self[((places + (places * 0.618034).frac()) * (len(self) / size)).long().unique()]
+
+
+def regroup(stream: Iterable[Steps], size: int) -> Iterator[Steps]:
+    """The same rows, in chunks of ``size``."""
+    waiting: list[Steps] = []
+    count = 0
+    for steps in stream:
+        waiting, count = [*waiting, steps], count + len(steps)
+        if count >= size:
+            joined, count = Steps.cat(waiting) if len(waiting) > 1 else steps, count % size
+            yield from (joined[start : start + size] for start in range(0, len(joined) - count, size))
+            waiting = [joined[len(joined) - count :]]
+    if count:
+        yield Steps.cat(waiting)
+
+
+def survey(stream: Iterable[Steps], size: int, generator: torch.Generator) -> tuple[int, Steps]:
+    """The number of rows, and a uniform sample of up to ``size`` of them, in their order."""
+    count, parts, keys = 0, [], torch.empty(0, dtype=torch.float64)
+    for steps in stream:
+        count, parts = count + len(steps), [*parts, steps]
+        keys = torch.cat([keys, torch.rand(len(steps), dtype=torch.float64, generator=generator)])
+        if len(keys) > size:
+            kept = keys.topk(size, sorted=False).indices.sort().values
+            parts, keys = [Steps.cat(parts)[kept]], keys[kept]
+    if not count:
+        raise ValueError("data holds no action that policy would take, so it says nothing about that policy.")
+    return count, Steps.cat(parts)

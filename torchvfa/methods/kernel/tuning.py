@@ -1,0 +1,125 @@
+"""Choosing widths and regularisers. One eigendecomposition scores every regulariser, so only widths need a search."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchvfa.methods.kernel.dictionary import Dictionary
+from torchvfa.nn.kernels import Kernel
+from torchvfa.nn.kernels.stationary import StationaryKernel
+
+TUNING_ROWS = 2500
+TUNING_CENTERS = 400
+_SEPARATE_WIDTHS = 12  # with more coordinates than this, only their common scale is searched
+_WORTHWHILE = 1.0  # the least gain in log likelihood for which the search moves
+
+
+class Spectrum:
+    """Ridge regression on ``(n, m)`` features, for all regularisers at once.
+
+    Attributes:
+        noises: The ``(s,)`` regularisers: by default 10⁻⁶ to 10³ times the mean of ‖z‖², four to a decade.
+    """
+
+    def __init__(self, features: Tensor, noises: Tensor | None = None) -> None:
+        values, self._vectors = torch.linalg.eigh(features.mT @ features)
+        self._values, self._rotated = values.clamp_min(0), features @ self._vectors
+        size = float(self._values.sum()) / len(features) or 1.0
+        self.noises = size * torch.logspace(-6, 3, 37).to(features) if noises is None else noises
+        self._gains = 1 / (self._values[:, None] + self.noises.clamp_min(1e-9 * size))
+
+    def weights(self, target: Tensor) -> Tensor:
+        """The ``(m, s)`` fitted weights."""
+        return self._vectors @ self._rotated_weights(target)
+
+    def left_out_errors(self, target: Tensor) -> Tensor:
+        """Each row's error when it is left out of the fit, ``(n, s)``."""
+        leverage = self._rotated.square() @ self._gains
+        return self._residuals(target) / (1 - leverage).clamp_min(1e-12)
+
+    def evidence(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The ``(s,)`` negative log marginal likelihoods, each at its best overall variance, and those variances."""
+        noises, n = self.noises.clamp_min(1e-12 * float(self._values.sum()) or 1e-300), len(target)
+        energy = self._residuals(target).square().sum(0) / noises + self._rotated_weights(target).square().sum(0)
+        log_determinant = n * noises.log() + (self._values[:, None] / noises).log1p().sum(0)
+        return (n * (energy / n).clamp_min(1e-300).log() + log_determinant) / 2, energy / n
+
+    def likeliest(self, target: Tensor) -> int:
+        """The index of the regulariser under which ``target`` is most probable."""
+        return int(self.evidence(target)[0].argmin())
+
+    def _rotated_weights(self, target: Tensor) -> Tensor:
+        return (target @ self._rotated)[:, None] * self._gains
+
+    def _residuals(self, target: Tensor) -> Tensor:
+        return target[:, None] - self._rotated @ self._rotated_weights(target)
+
+
+def sketch(dictionary: Dictionary, points: Tensor, limit: int = TUNING_CENTERS) -> tuple[Dictionary, Tensor]:
+    """A small dictionary with the same kernel, good enough to tune on, and the points' features in it."""
+    small = dictionary.blank()
+    return small, small.cover(points, 1e-6, limit)
+
+
+def surprise(errors: Tensor) -> float:
+    """The negative log likelihood of Gaussian errors of unknown size, up to a constant."""
+    return len(errors) / 2 * math.log(max(float(errors.square().mean()), 1e-300))
+
+
+class Widths:
+    """The widths that a kernel leaves at None, each kept as a power of two times its coordinate's spread.
+
+    They start at ``start`` times the spread. A coordinate that never varies is ignored.
+    """
+
+    def __init__(self, kernel: Kernel, state: Tensor, start: float = 0.5) -> None:
+        self.parts = open_parts(kernel)
+        varies = state.amax(0) > state.amin(0)
+        self._spread = state.std(0, correction=0).where(varies, math.inf)
+        self._coordinates = varies.nonzero()[:, 0].tolist()
+        # Several open parts start at different scales, or they would be copies of each other.
+        first = math.log2(start) - 2 * torch.arange(len(self.parts)) + math.log2(max(len(self._coordinates) / 2, 1)) / 2
+        self._set(first[:, None].to(state).expand(-1, state.shape[1]))
+
+    def search(self, loss: Callable[[], float]) -> bool:
+        """Move to a local minimum of ``loss``, a negative log likelihood that reads the kernel. True if they moved."""
+        if not (self.parts and self._coordinates):
+            return False
+        first = best = self._powers
+        least = loss()
+        common, *separate = self._directions()
+        for step, directions in ((1, [common, *separate]), (0.5, [common])):
+            for direction in directions:
+                for sign in (step, -step):
+                    start = best
+                    while (trial := best + sign * direction).abs().max() <= 9:
+                        self._set(trial)
+                        if not (value := loss()) < least - _WORTHWHILE:
+                            break
+                        best, least = trial, value
+                    if best is not start:
+                        break
+        self._set(best)
+        return best is not first
+
+    def _directions(self) -> list[Tensor]:
+        """All widths together, then each part's, then each coordinate's."""
+        parts, axes = (torch.eye(size).to(self._powers) for size in self._powers.shape)
+        directions = [torch.ones_like(self._powers)]
+        if len(parts) > 1:
+            directions += [part[:, None] * directions[0] for part in parts]
+        if 1 < len(self._coordinates) <= _SEPARATE_WIDTHS:
+            directions += [part[:, None] * axes[i] for part in parts for i in self._coordinates]
+        return directions
+
+    def _set(self, powers: Tensor) -> None:
+        self._powers = powers
+        for part, row in zip(self.parts, powers, strict=True):
+            part.width = self._spread * row.exp2()
+
+
+def open_parts(kernel: Kernel) -> list[StationaryKernel]:
+    """The parts of ``kernel`` whose width is None."""
+    return [part for part in kernel.modules() if isinstance(part, StationaryKernel) and part.width is None]
