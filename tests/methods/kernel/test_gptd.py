@@ -90,7 +90,7 @@ def test_row_by_row_updates_equal_the_posterior_on_an_approximately_independent_
     design = h @ projections
     covariance = design @ gaussian(points, points) @ design.T + 0.1 * h @ h.T
     assert 5 < len(method.centers) == len(centers) < 40
-    assert_equal(method(queries()), gaussian(queries(), points) @ design.T @ np.linalg.solve(covariance, data.reward))
+    assert_equal(method(queries()), gaussian(queries(), points) @ design.T @ np.linalg.solve(covariance, data.reward.numpy()))
 
 
 @pytest.mark.parametrize(("width", "noise", "iterates"), [(2.0, 0.1, True), (0.25, 1e-4, False)])
@@ -105,7 +105,9 @@ def test_a_stream_longer_than_a_chunk_equals_bayesian_linear_regression():
     data, method = episodes([3000, 2500], [True, True], step=0.02), GPTD(LinearKernel(offset=1), gamma=GAMMA, noise=2.0)
     assert method.fit([data[start : start + 700] for start in range(0, len(data), 700)])["basis/n_active"] == 3
     targets, total = np.zeros(len(data)), 0.0
-    for i, (reward, ended) in reversed(list(enumerate(zip(data.reward.tolist(), data.terminated.tolist(), strict=True)))):
+    for i, (reward, ended) in reversed(
+        list(enumerate(zip(data.reward.tolist(), data.terminated.tolist(), strict=True)))
+    ):
         targets[i] = total = reward + GAMMA * total * (not ended)
     phi = np.c_[data.state, np.ones(len(data))]
     weights = np.linalg.solve(phi.T @ phi + 2 * np.eye(3), phi.T @ targets)
@@ -174,7 +176,9 @@ def test_tuning_nears_the_maximum_of_the_marginal_likelihood():
     state = rng.uniform(-2, 2, (200, 2))
     reward = 30 * np.sin(3 * state[:, 0]) + 10 * state[:, 1] + rng.normal(0, 3, 200)
     method = GPTD(gamma=GAMMA)
-    noise = method.fit(Transitions(state=state, next_state=state, reward=reward, terminated=np.ones(200)))["model/noise"]
+    noise = method.fit(Transitions(state=state, next_state=state, reward=reward, terminated=np.ones(200)))[
+        "model/noise"
+    ]
     scale = float(method.variance([100.0, 100.0]))  # the prior's
     kernel = scale * kernels.RBF(method.fitted_kernel.width.numpy()) + kernels.WhiteKernel(scale * noise)
     best = GaussianProcessRegressor(kernel).fit(state, reward)
@@ -182,7 +186,13 @@ def test_tuning_nears_the_maximum_of_the_marginal_likelihood():
     assert scale * noise == pytest.approx(9, rel=0.35)
 
 
-def test_defaults_are_accurate_and_free_of_units():
+def test_defaults_find_a_value_function_known_in_closed_form():
+    method = GPTD(gamma=GAMMA)
+    method.fit(dense.smooth_task(6000))
+    assert dense.smooth_error(method) < 0.25
+
+
+def test_defaults_are_free_of_units():
     data, kernel = dense.smooth_task(400), GaussianKernel()
     method, rescaled = GPTD(kernel, gamma=GAMMA), GPTD(kernel, gamma=GAMMA)
     method.fit(data)
@@ -192,7 +202,6 @@ def test_defaults_are_accurate_and_free_of_units():
 
     rescaled.fit(changed(data, state=moved(data.state), next_state=moved(data.next_state), reward=7e5 * data.reward))
     assert kernel.width is None
-    assert dense.smooth_error(method) < 0.35
     assert_equal(rescaled(moved(data.state)) / 7e5, method(data.state), 1e-6)
     assert_equal(rescaled.variance(moved(data.state)) / 7e5**2, method.variance(data.state), 1e-6)
 

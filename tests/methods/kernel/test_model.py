@@ -55,7 +55,7 @@ def test_the_value_is_the_sum_of_the_models_rollouts(reward_noise, transition_no
 def test_diagonal_and_full_regularisers_may_differ():
     rng, (k, next_k) = np.random.default_rng(0), dense.grams(MIXED)
     diagonal, matrix = rng.uniform(0.1, 1, len(k)), 0.5 * np.eye(len(k)) + rng.normal(0, 0.02, k.shape)
-    weights = solve(np.eye(len(k)) - GAMMA * solve(k + matrix, next_k), solve(k + np.diag(diagonal), MIXED.reward))
+    weights = solve(np.eye(len(k)) - GAMMA * solve(k + matrix, next_k), solve(k + np.diag(diagonal), MIXED.reward.numpy()))
     assert_equal(fitted(MIXED, diagonal, matrix)(queries()), gaussian(queries(), MIXED.state) @ weights)
 
 
@@ -114,7 +114,9 @@ def test_the_decomposition_from_a_true_model_is_the_mean_over_its_outcomes(n_act
         actions = torch.full((30,), action)
         next_state, reward, ended = two_outcomes(state, actions)
         for i in range(2):
-            rows = Transitions(state=state, action=actions, reward=reward, next_state=next_state[:, i], terminated=ended[:, i])
+            rows = Transitions(
+                state=state, action=actions, reward=reward, next_state=next_state[:, i], terminated=ended[:, i]
+            )
             errors = method.decompose(rows, policy if n_actions else None)
             expected[..., action] += torch.stack([errors.reward, errors.transition]) / 2
     errors = method.decompose(state, policy, model=two_outcomes)
@@ -183,7 +185,14 @@ def test_spectral_radius_matches_a_full_eigendecomposition(size, seed):
 
 
 @pytest.mark.parametrize("method", [KernelModel, KLSTD])
-def test_defaults_are_accurate_and_free_of_units(method):
+def test_defaults_find_a_value_function_known_in_closed_form(method):
+    fitted = method(gamma=GAMMA)
+    fitted.fit(dense.smooth_task(6000))
+    assert dense.smooth_error(fitted) < 0.2
+
+
+@pytest.mark.parametrize("method", [KernelModel, KLSTD])
+def test_defaults_are_free_of_units(method):
     data, plain, rescaled = dense.smooth_task(600), method(gamma=GAMMA), method(gamma=GAMMA)
 
     def moved(state):
@@ -191,7 +200,6 @@ def test_defaults_are_accurate_and_free_of_units(method):
 
     plain.fit(data)
     rescaled.fit(changed(data, state=moved(data.state), next_state=moved(data.next_state), reward=7e5 * data.reward))
-    assert dense.smooth_error(plain) < 0.25
     assert_equal(rescaled(moved(data.state)) / 7e5, plain(data.state), 1e-5)
 
 
@@ -249,6 +257,8 @@ def test_bad_options_are_named(options, error, message):
 
 
 def test_an_exact_fit_that_cannot_fit_in_memory_is_refused():
-    data = Transitions(state=np.arange(5e5), next_state=np.arange(5e5), reward=np.ones(500_000), terminated=np.ones(500_000))
+    data = Transitions(
+        state=np.arange(5e5), next_state=np.arange(5e5), reward=np.ones(500_000), terminated=np.ones(500_000)
+    )
     with pytest.raises(MemoryError, match="max_centers"):
         fitted(data, 0.1, 0.1, max_centers=10**6)

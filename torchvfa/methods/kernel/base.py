@@ -177,7 +177,10 @@ class KernelMethod(Method):
         if len(self.weights) and len(sample := sample.thinned(128)):
             now, after = self.dictionary.apply_to(torch.cat([sample.point, sample.next_point]), self.weights).chunk(2)
             errors = sample.reward + self.gamma * after - now
-        return {"value/bellman_error": root_mean_square(errors) if len(errors) else 0, "basis/n_active": len(self.weights)}
+        return {
+            "value/bellman_error": root_mean_square(errors) if len(errors) else 0,
+            "basis/n_active": len(self.weights),
+        }
 
 
 def add_gram(total: Tensor, features: Tensor) -> None:

@@ -57,7 +57,13 @@ class GPTD(KernelMethod):
         seed: int = 0,
     ) -> None:
         super().__init__(
-            kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, model=model, seed=seed
+            kernel,
+            gamma=gamma,
+            n_actions=n_actions,
+            max_centers=max_centers,
+            tolerance=tolerance,
+            model=model,
+            seed=seed,
         )
         self.noise = None if noise is None else check_number("noise", noise, 0)
         self.noise_model = check_choice("noise_model", noise_model, ("monte_carlo", "white"))
@@ -87,7 +93,9 @@ class GPTD(KernelMethod):
             observations = Observations(self._kept, self.gamma, white=self._white)
             if self._factor is None:
                 self._factor = cholesky(covariance(Gram(dictionary, dictionary.centers), observations), noise)
-            explained = _whitened_norms(self._factor.to(state), observations(dictionary.gram(dictionary.centers, points)))
+            explained = _whitened_norms(
+                self._factor.to(state), observations(dictionary.gram(dictionary.centers, points))
+            )
         variance = scale * (dictionary.diagonal(points) - explained).clamp_min(0)
         return variance.view(len(state), -1) if self.n_actions else variance
 
@@ -126,11 +134,17 @@ class GPTD(KernelMethod):
         candidates, self._choice = self._candidates(), 0
         results = [Tuned(self.noise or 0.0, 1.0, 0.0)]
         if self._is_tuned:
-            regression = (as_regression(part, self.gamma, white=self._white) for part in regroup(stream(), _RETURN_ROWS))
+            regression = (
+                as_regression(part, self.gamma, white=self._white) for part in regroup(stream(), _RETURN_ROWS)
+            )
             rows = survey(regression, TUNING_ROWS, self._generator())[1]
-            results = [tune(candidate, rows, self.noise, min(self._capacity, SPARSE_CENTERS)) for candidate in candidates]
+            results = [
+                tune(candidate, rows, self.noise, min(self._capacity, SPARSE_CENTERS)) for candidate in candidates
+            ]
             if len(candidates) > 1:
-                errors = [held_out_error(each, rows, result.noise) for each, result in zip(candidates, results, strict=True)]
+                errors = [
+                    held_out_error(each, rows, result.noise) for each, result in zip(candidates, results, strict=True)
+                ]
                 self._choice = errors.index(min(errors))
         self.dictionary, result = candidates[self._choice], results[self._choice]
         self.settings = self.settings.new_tensor([result.noise, result.variance if self.noise is None else 1, count])

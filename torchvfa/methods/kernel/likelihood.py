@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from torchvfa.methods.kernel.dictionary import Dictionary
 from torchvfa.methods.kernel.steps import Steps
 from torchvfa.methods.kernel.tuning import TUNING_CENTERS, Spectrum, Widths, sketch
 
-_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,6 @@ def tune(dictionary: Dictionary, rows: Steps, noise: float | None, limit: int = 
 
 
 def held_out_error(dictionary: Dictionary, rows: Steps, noise: float) -> float:
-    """The squared error when stretches of consecutive rows are held out in turn. Neighbours share their returns."""
-    features, total = design(dictionary, rows), 0.0
-    fold = torch.arange(len(rows), device=features.device) * (2 * _FOLDS) // len(rows) % _FOLDS
-    for held in (fold == i for i in range(_FOLDS if len(rows) > 1 else 0)):
-        weights = Spectrum(features[~held], features.new_tensor([noise])).weights(rows.reward[~held])[:, 0]
-        total += float((rows.reward[held] - features[held] @ weights).square().sum())
-    return total
+    """The squared error when stretches of consecutive rows are held out in turn."""
+    spectrum = Spectrum(design(dictionary, rows), rows.reward.new_tensor([noise]))
+    return float(spectrum.held_out_errors(rows.reward).square().sum())

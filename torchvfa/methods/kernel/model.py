@@ -51,7 +51,13 @@ class KernelModel(KernelMethod):
         seed: int = 0,
     ) -> None:
         super().__init__(
-            kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, model=model, seed=seed
+            kernel,
+            gamma=gamma,
+            n_actions=n_actions,
+            max_centers=max_centers,
+            tolerance=tolerance,
+            model=model,
+            seed=seed,
         )
         self.reward_noise = _check_noise("reward_noise", reward_noise)
         self.transition_noise = _check_noise("transition_noise", transition_noise)
@@ -71,7 +77,9 @@ class KernelModel(KernelMethod):
             regressions = _exact_regressions(dictionary, self._kept)
             matrix = solver(regressions.gram, noise)(regressions.next_gram)
         shape = (-1, self.n_actions, len(matrix)) if self.n_actions else (-1, len(matrix))
-        return self._at(lambda rows: (dictionary.gram(self._points(rows), dictionary.centers) @ matrix).view(shape), state)
+        return self._at(
+            lambda rows: (dictionary.gram(self._points(rows), dictionary.centers) @ matrix).view(shape), state
+        )
 
     @torch.no_grad()
     def decompose(self, source: Any, policy: Policy | None = None, *, model: Model | None = None) -> BellmanError:
@@ -242,7 +250,13 @@ class KLSTD(KernelModel):
         seed: int = 0,
     ) -> None:
         super().__init__(
-            kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, model=model, seed=seed
+            kernel,
+            gamma=gamma,
+            n_actions=n_actions,
+            max_centers=max_centers,
+            tolerance=tolerance,
+            model=model,
+            seed=seed,
         )
         self.reward_noise = self.transition_noise = 0.0
 

@@ -44,10 +44,10 @@ class Pilot:
         return int(errors.argmin()) + 1
 
 
-def left_out_loss(dictionary: Dictionary, sample: Steps, target: Tensor) -> float:
-    """How badly a kernel predicts ``target`` at rows that it has not seen, with its best regulariser."""
-    errors = Spectrum(sketch(dictionary, sample.point)[1]).left_out_errors(target)
-    return surprise(errors[:, errors.square().sum(0).argmin()])
+def held_out_loss(dictionary: Dictionary, sample: Steps, target: Tensor) -> float:
+    """How badly a kernel predicts ``target`` at rows that it has not seen, with its likeliest regulariser."""
+    spectrum = Spectrum(sketch(dictionary, sample.point)[1])
+    return surprise(spectrum.held_out_errors(target, spectrum.likeliest(target)))
 
 
 def choose_kernel(candidates: list[Dictionary], sample: Steps, gamma: float) -> int:
@@ -56,11 +56,11 @@ def choose_kernel(candidates: list[Dictionary], sample: Steps, gamma: float) -> 
         widths = Widths(candidate.kernel, sample.state)
         for _ in range(2 if widths.parts else 0):  # better widths give a better V, and so a better target
             target = Pilot(candidate, sample, gamma).target
-            if not widths.search(partial(left_out_loss, candidate, sample, target)):
+            if not widths.search(partial(held_out_loss, candidate, sample, target)):
                 break
     if len(candidates) == 1:
         return 0
     # All are scored on the same targets. A kernel's own V would flatter it, so each V has an equal vote.
     targets = [Pilot(candidate, sample, gamma).target for candidate in candidates]
-    losses = [sum(left_out_loss(candidate, sample, target) for target in targets) for candidate in candidates]
+    losses = [sum(held_out_loss(candidate, sample, target) for target in targets) for candidate in candidates]
     return losses.index(min(losses))

@@ -24,20 +24,27 @@ class Spectrum:
     """
 
     def __init__(self, features: Tensor, noises: Tensor | None = None) -> None:
-        values, self._vectors = torch.linalg.eigh(features.mT @ features)
-        self._values, self._rotated = values.clamp_min(0), features @ self._vectors
+        values, vectors = torch.linalg.eigh(features.mT @ features)
+        self._values, self._rotated = values.clamp_min(0), features @ vectors
         size = float(self._values.sum()) / len(features) or 1.0
         self.noises = size * torch.logspace(-6, 3, 37).to(features) if noises is None else noises
         self._gains = 1 / (self._values[:, None] + self.noises.clamp_min(1e-9 * size))
-
-    def weights(self, target: Tensor) -> Tensor:
-        """The ``(m, s)`` fitted weights."""
-        return self._vectors @ self._rotated_weights(target)
 
     def left_out_errors(self, target: Tensor) -> Tensor:
         """Each row's error when it is left out of the fit, ``(n, s)``."""
         leverage = self._rotated.square() @ self._gains
         return self._residuals(target) / (1 - leverage).clamp_min(1e-12)
+
+    def held_out_errors(self, target: Tensor, index: int = 0) -> Tensor:
+        """Each row's error under one regulariser when it is left out with its neighbours, ``(n,)``.
+
+        Neighbours along a trajectory are so alike that leaving out one row rewards a kernel for memorising them.
+        """
+        n, size = len(target), min(max(len(target) // 16, 1), 64)
+        rows = torch.cat([self._rotated * self._gains[:, index].sqrt(), self._residuals(target)[:, index, None]], 1)
+        blocks = torch.nn.functional.pad(rows, (0, 0, 0, -n % size)).view(-1, size, rows.shape[1])
+        unexplained = (1 + 1e-12) * torch.eye(size).to(rows) - blocks[..., :-1] @ blocks[..., :-1].mT
+        return torch.linalg.solve(unexplained, blocks[..., -1:]).flatten()[:n]
 
     def evidence(self, target: Tensor) -> tuple[Tensor, Tensor]:
         """The ``(s,)`` negative log marginal likelihoods, each at its best overall variance, and those variances."""
