@@ -90,7 +90,9 @@ def test_row_by_row_updates_equal_the_posterior_on_an_approximately_independent_
     design = h @ projections
     covariance = design @ gaussian(points, points) @ design.T + 0.1 * h @ h.T
     assert 5 < len(method.centers) == len(centers) < 40
-    assert_equal(method(queries()), gaussian(queries(), points) @ design.T @ np.linalg.solve(covariance, data.reward.numpy()))
+    assert_equal(
+        method(queries()), gaussian(queries(), points) @ design.T @ np.linalg.solve(covariance, data.reward.numpy())
+    )
 
 
 @pytest.mark.parametrize(("width", "noise", "iterates"), [(2.0, 0.1, True), (0.25, 1e-4, False)])

@@ -55,7 +55,9 @@ def test_the_value_is_the_sum_of_the_models_rollouts(reward_noise, transition_no
 def test_diagonal_and_full_regularisers_may_differ():
     rng, (k, next_k) = np.random.default_rng(0), dense.grams(MIXED)
     diagonal, matrix = rng.uniform(0.1, 1, len(k)), 0.5 * np.eye(len(k)) + rng.normal(0, 0.02, k.shape)
-    weights = solve(np.eye(len(k)) - GAMMA * solve(k + matrix, next_k), solve(k + np.diag(diagonal), MIXED.reward.numpy()))
+    weights = solve(
+        np.eye(len(k)) - GAMMA * solve(k + matrix, next_k), solve(k + np.diag(diagonal), MIXED.reward.numpy())
+    )
     assert_equal(fitted(MIXED, diagonal, matrix)(queries()), gaussian(queries(), MIXED.state) @ weights)
 
 

@@ -9,7 +9,6 @@ from torchvfa.methods.kernel.steps import Steps
 from torchvfa.methods.kernel.tuning import TUNING_CENTERS, Spectrum, Widths, sketch
 
 
-
 @dataclass(frozen=True)
 class Tuned:
     """The likeliest noise and overall variance for a kernel.

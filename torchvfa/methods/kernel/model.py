@@ -180,8 +180,8 @@ class KernelModel(KernelMethod):
         self.dictionary, self._choice = dictionary, choice
         self._adopt(rollout, regressions, sample)
         self.noises = self.weights.new_tensor([_as_number(reward_noise), _as_number(transition_noise)])
-        model = {"reward_noise": self.noises[0], "transition_noise": self.noises[1], "spectral_radius": rollout.radius}
-        return self._report(sample) | {f"model/{name}": float(value) for name, value in model.items()}
+        noises = dict(zip(("model/reward_noise", "model/transition_noise"), self.noises.tolist(), strict=True))
+        return self._report(sample) | noises | {"model/spectral_radius": rollout.radius}
 
     def _noises(self, dictionary: Dictionary, sample: Steps, count: int) -> tuple[Noise, Noise]:
         tuned = 0.0, 0.0
@@ -232,7 +232,8 @@ class KLSTD(KernelModel):
     """Kernel LSTD (Xu et al., 2005): `KernelModel` with no regulariser, w = (K − γK′)⁻¹r.
 
     States that repeat share a centre. If K is numerically singular beyond that, the formula would only amplify noise.
-    Then, unless ``tolerance`` is given, the dictionary has the size with the least held-out error whose model converges.
+    Then, unless ``tolerance`` is given, the dictionary is cut to the size with the least held-out error, and
+    further until the model converges.
 
     Args:
         kernel, gamma, n_actions, max_centers, tolerance, model, seed: As for `KernelMethod`.

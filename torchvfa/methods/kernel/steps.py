@@ -118,7 +118,8 @@ def regroup(stream: Iterable[Steps], size: int) -> Iterator[Steps]:
 
 def survey(stream: Iterable[Steps], size: int, generator: torch.Generator) -> tuple[int, Steps]:
     """The number of rows, and a uniform sample of up to ``size`` of them, in their order."""
-    count, parts, keys = 0, [], torch.empty(0, dtype=torch.float64)
+    parts: list[Steps] = []
+    count, keys = 0, torch.empty(0, dtype=torch.float64)
     for steps in stream:
         count, parts = count + len(steps), [*parts, steps]
         keys = torch.cat([keys, torch.rand(len(steps), dtype=torch.float64, generator=generator)])
