@@ -101,9 +101,8 @@ class PolicyIteration(Loop):
         if self.data is None and not self.gathered:
             assert self._collector is not None
             steps = min(self.round_steps, self.steps or self.round_steps)
-            mine = self._collector.collect(
-                steps=steps, exploration=Exploration(1.0, max_hold=self.exploration.max_hold)
-            )
+            play = Exploration(1.0, max_hold=(self.exploration or self.method.exploration).max_hold)
+            mine = self._collector.collect(steps=steps, exploration=play)
             self.gathered = self._from_all_ranks(mine)[:1]
         first, *later = self.gathered if self.data is None else [self.data, *self.gathered]
         iteration = Iteration(self.method, first, max_iterations=self.max_iterations)
@@ -111,6 +110,8 @@ class PolicyIteration(Loop):
             assert isinstance(batch, Transitions)
             iteration.extend(batch)
         if not self.grow:
+            if self.trainer.world_size > 1:
+                iteration.refit.share_out()
             self.latest = next(iter(iteration.refit.batches))
             if self._progress:
                 iteration.load_state_dict(self._progress)

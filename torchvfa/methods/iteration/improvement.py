@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import Data, Transitions
+from torchvfa.functional import greedy_actions
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import Diagnostics, Method
 from torchvfa.methods.iteration.refit import Refit
 from torchvfa.methods.targets import taken
 
 MAX_ITERATIONS = 30
-_TIE = 1e-10
 
 
 def policy_iteration(method: Method, data: Data, *, max_iterations: int = MAX_ITERATIONS) -> list[Diagnostics]:
@@ -38,10 +38,7 @@ def policy_iteration(method: Method, data: Data, *, max_iterations: int = MAX_IT
             "Pass n_actions= when you build it."
         )
     warn_if_uninformative(iteration.refit.batches)
-    history = []
-    while not iteration.finished:
-        history.append(iteration.step())
-    return history
+    return iteration.run()
 
 
 def warn_if_uninformative(batches: Iterable[Transitions]) -> None:
@@ -70,9 +67,10 @@ class Iteration:
             raise TypeError(f"method must be a torchvfa method, got {type(method).__name__}.")
         self.method, self.refit = method, Refit.of(method, data)
         self._ordered = isinstance(data, Transitions | list | tuple)
-        self._restart()
+        self.restart()
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
+        """Iterate afresh from the present policy, as after a change to the method's options."""
         self.finished = False
         self._actions: Tensor | None = None  # greedy at the successors
         self._policies: list[str] = []  # a digest of the policy that each step evaluated
@@ -84,7 +82,14 @@ class Iteration:
     def extend(self, batch: Transitions) -> None:
         """Add rows, and iterate afresh from the present policy."""
         self.refit.extend(batch)
-        self._restart()
+        self.restart()
+
+    def run(self) -> list[Diagnostics]:
+        """Step to the end, and return each step's diagnostics."""
+        history = []
+        while not self.finished:
+            history.append(self.step())
+        return history
 
     @torch.no_grad()
     def step(self) -> Diagnostics:
@@ -95,11 +100,11 @@ class Iteration:
         before = self._survey()[0] if self._actions is None else self._actions
         diagnostics = self.refit.fit()
         self._actions, error = self._survey()
-        changes = int((self._actions != before).sum())
-        self._policies.append(_digest(before))
+        changes = sum(self.refit.gather(int((self._actions != before).sum())))
+        self._policies.append(self._digest(before))
         self._errors.append(error)
         if changes:
-            self._watch(_digest(self._actions))
+            self._watch(self._digest(self._actions))
         else:
             self.finished = True
         return diagnostics | {
@@ -134,25 +139,24 @@ class Iteration:
 
     def _survey(self) -> tuple[Tensor, float]:
         """The greedy actions at the successors that are not terminal, and the error in the optimality equation."""
-        actions, keys, squares, n = [], [], 0.0, 0
+        actions, keys, squares, n = [torch.empty(0, dtype=torch.int16, device=self.method.device)], [], 0.0, 0
         for data, values, next_values in self.refit.values():
             assert data.action is not None
             best, live = next_values.amax(1), ~data.terminated
             errors = data.reward + data.discount(self.method.gamma) * best - taken(values, data.action)
             squares, n = squares + float(errors @ errors), n + len(data)
-            tied = next_values >= (best - _TIE * best.abs())[:, None]  # rounding must not pass for a change
-            actions.append(tied.byte().argmax(1)[live].short())
+            actions.append(greedy_actions(next_values)[live].short())
             if not self._ordered:  # a loader may shuffle
                 keys.append(_row_keys(data.next_state[live]))
         greedy = torch.cat(actions)
+        squares, n = map(sum, zip(*self.refit.gather((squares, n)), strict=True))
         return (greedy[torch.cat(keys).argsort()] if keys else greedy).cpu(), math.sqrt(squares / n)
 
+    def _digest(self, actions: Tensor) -> str:
+        return "".join(self.refit.gather(hashlib.blake2b(actions.numpy().tobytes(), digest_size=16).hexdigest()))
 
-_PROGRESS = ("finished", "_actions", "_policies", "_errors", "_cycle_length", "_last_step", "_best")
 
-
-def _digest(actions: Tensor) -> str:
-    return hashlib.blake2b(actions.numpy().tobytes()).hexdigest()
+_PROGRESS = ("finished", "_policies", "_errors", "_cycle_length", "_last_step", "_best")
 
 
 def _row_keys(state: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Fitting one method to the same data again and again."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -26,6 +27,13 @@ class Refit:
         """Add rows, whose episode ids go on from those before."""
         self.data = Transitions.cat([self.batches.whole(), batch.to(self.method.device)], renumber=False)
         self.batches = self.method._batches(self.data)
+
+    def share_out(self) -> None:
+        """Have each process of torch.distributed work on its own share of fixed data, if the method can."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """``value`` from each process that works on a share of the data."""
+        return [value]
 
     def fit(self) -> Diagnostics:
         """Do what ``method.fit(data)`` does."""

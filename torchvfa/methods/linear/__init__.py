@@ -1,7 +1,11 @@
 """Methods that weight all of a given set of features."""
 
 from torchvfa.methods.linear.base import LinearMethod
+from torchvfa.methods.linear.brm import BRM, pair_up
+from torchvfa.methods.linear.fitted_q import FittedQ
+from torchvfa.methods.linear.lspe import LSPE
 from torchvfa.methods.linear.lstd import LSTD
+from torchvfa.methods.linear.off_policy import Estimate, estimate_return
 from torchvfa.methods.linear.td import SARSA, TD
 
-__all__ = ["LSTD", "SARSA", "TD", "LinearMethod"]
+__all__ = ["BRM", "LSPE", "LSTD", "SARSA", "TD", "Estimate", "FittedQ", "LinearMethod", "estimate_return", "pair_up"]

@@ -1,17 +1,19 @@
 """Linear methods that learn from all of the data at once."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import psutil
-import torch
 from torch import Tensor
 
 from torchvfa.data import Batches, Data, Policy, Transitions
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.iteration.refit import Refit
 from torchvfa.methods.linear.base import LinearMethod
+from torchvfa.methods.linear.shares import SharedTable
 from torchvfa.methods.linear.table import Chunk, FeatureTable
-from torchvfa.methods.targets import Backup, root_mean_square
+from torchvfa.methods.targets import Backup
 
 Target = Policy | Tensor | None  # weights stand for the policy that is greedy in them
 
@@ -22,9 +24,14 @@ class BatchMethod(LinearMethod):
     """A linear method that reads its data as a `FeatureTable`, which policy iteration then builds only once.
 
     A subclass writes `_learn`.
+
+    Attributes:
+        additive: Whether it learns from sums over the rows, so that processes can share the data out.
     """
 
     lam = 0.0
+    additive = False
+    table_type = FeatureTable
 
     def refit(self, data: Data) -> Refit:
         """What policy iteration calls in place of ``fit``."""
@@ -35,7 +42,7 @@ class BatchMethod(LinearMethod):
         raise NotImplementedError
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
-        table = FeatureTable(self._phi, batches)
+        table = self.table_type(self._phi, batches)
         return self._learn(table, self._target(policy, table.k))
 
     def _target(self, policy: Policy | None, k: int) -> Target:
@@ -58,24 +65,38 @@ class BatchMethod(LinearMethod):
         errors = [
             self._backup(chunk, target).errors(*self._chunk_values(chunk), chunk.data.reward) for chunk in table.kept
         ]
+        sums = table.gather((sum(float(part @ part) for part in errors), sum(map(len, errors))))
+        squares, rows = map(sum, zip(*sums, strict=True))
         return {
-            "value/bellman_error": root_mean_square(torch.cat(errors)),
+            "value/bellman_error": math.sqrt(squares / rows),
             "basis/n_active": int(self.weights.view(table.k, -1).any(1).sum()),
         }
 
 
+def room_for(batches: Batches) -> float:
+    """How many numbers of features to keep between passes: a quarter of the memory, or 270 MB for a stream."""
+    return psutil.virtual_memory().total / 8 / 4 if isinstance(batches._source, list | tuple) else _STREAM_ROOM
+
+
 class TableRefit(Refit):
-    """Keeps the features between fits: up to a quarter of the memory, or 270 MB of them if the data are a stream."""
+    """Keeps the features between fits."""
 
     method: BatchMethod
 
     def __init__(self, method: BatchMethod, data: Data) -> None:
         super().__init__(method, data)
-        room = psutil.virtual_memory().total / 8 / 4 if isinstance(data, Transitions | list) else _STREAM_ROOM
-        self.table = FeatureTable(method._phi, self.batches, room=room)
+        self.table = method.table_type(method._phi, self.batches, room=room_for(self.batches))
 
     def extend(self, batch: Transitions) -> None:
         self.table.extend(self.method._batches(batch))
+
+    def share_out(self) -> None:
+        if self.method.additive:
+            self.table = SharedTable(self.method._phi, self.batches, room=self.table.room)
+            self.table.whole_trajectories = self.method.lam > 0
+
+    def gather(self, value: Any) -> list[Any]:
+        return self.table.gather(value)
 
     def fit(self) -> Diagnostics:
         method = self.method

@@ -1,6 +1,5 @@
 """What LSTD, LSPE and BRM share: accumulate moments, then solve them with a ridge."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -12,6 +11,7 @@ from torchvfa.methods.base import Diagnostics, DivergenceError, Model
 from torchvfa.methods.linear.batch import BatchMethod, Target
 from torchvfa.methods.linear.moments import Moments
 from torchvfa.methods.linear.scales import FeatureScales
+from torchvfa.methods.linear.shares import SharedTable
 from torchvfa.methods.linear.table import Chunk, FeatureTable
 from torchvfa.nn.features import Features
 
@@ -19,14 +19,15 @@ Inverse = Callable[[Tensor], Tensor]
 
 _RANK_RIDGE = 1e-11  # of a feature's mean square: keeps dependent features solvable
 _TAIL_RIDGE = 1e-5  # of one row at full height: keeps features that the data barely reach from extrapolating
+_TAIL_SHARE = 0.2
 _REFINEMENTS = 2
 
 
 def ridge_diagonal(ridge: float | None, scales: FeatureScales) -> Tensor:
     """The ``(k,)`` terms to add to a diagonal: ``ridge``, or by default small ones in each feature's own units."""
     if ridge:
-        return torch.full_like(scales.squares, ridge)
-    diagonal = _RANK_RIDGE * scales.mean_squares + (_TAIL_RIDGE * scales.floors if ridge is None else 0)
+        return torch.full_like(scales.mean_squares, ridge)
+    diagonal = _RANK_RIDGE * scales.mean_squares + (_TAIL_RIDGE * scales.floors(_TAIL_SHARE) if ridge is None else 0)
     return diagonal.masked_fill(diagonal < 1e-300, 1)
 
 
@@ -58,6 +59,8 @@ class LeastSquaresMethod(BatchMethod):
         moments: A and b of all the rows since ``fit``.
     """
 
+    additive = True
+
     def __init__(
         self,
         features: Features,
@@ -77,21 +80,30 @@ class LeastSquaresMethod(BatchMethod):
     def _clear(self, k: int) -> None:
         self.moments.reset(k, self.n_actions or 1)
 
+    def _totals(self) -> list[Tensor]:
+        """What `_add` accumulates. Over disjoint sets of trajectories, these add up."""
+        return self.moments.totals()
+
     def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
-        self._clear(table.k)
-        return self._absorb(table, target, self._solve)
+        self._accumulate(table, target)
+        self._set_weights(self._solve().view(-1, table.k).T)
+        return self._report(table, target)
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
         table = FeatureTable(self._phi, [data])
-        if not len(self.weights):
-            self._clear(table.k)
-        return self._absorb(table, self._target(policy, table.k), self._advance)
+        target = self._target(policy, table.k)
+        self._accumulate(table, target, afresh=not len(self.weights))
+        self._set_weights(self._advance().view(-1, table.k).T)
+        return self._report(table, target)
 
-    def _absorb(self, table: FeatureTable, target: Target, solve: Callable[[], Tensor]) -> Diagnostics:
+    def _accumulate(self, table: FeatureTable, target: Target, *, afresh: bool = True) -> None:
+        if afresh:
+            self._clear(table.k)
         for chunk in table:
             self._add(chunk, target)
-        self._set_weights(solve().view(-1, table.k).T)
-        return self._report(table, target)
+        if isinstance(table, SharedTable):
+            self.moments.forget_trace()
+            table.add_up(self._totals())
 
     def _advance(self) -> Tensor:
         """The ``(outputs·k, 1)`` weights after an ``update``."""
@@ -99,20 +111,23 @@ class LeastSquaresMethod(BatchMethod):
 
     def _solve(self) -> Tensor:
         """The ``(outputs·k, 1)`` weights after a ``fit``."""
-        matrix, vector, diagonal = self.moments.matrix, self.moments.vector[:, None], self._diagonal()
-        weights = refined(self._inverse(matrix, diagonal), matrix, vector, self.ridge)
-        size = functools.partial(torch.linalg.vector_norm, ord=torch.inf)
-        unit = diagonal.rsqrt()[:, None]
-        unexplained = size(unit * (vector - matrix @ weights)) > 0.5 * size(unit * vector)
-        if not weights.isfinite().all() or (self.gamma == 1 and not self.ridge and unexplained):
+        weights = self._fixed_point()
+        if not weights.isfinite().all() or (self.gamma == 1 and not self.ridge and not self._solves(weights)):
             raise DivergenceError(
                 f"{type(self).__name__} found no finite values: A is singular. "
                 "With gamma=1 the policy must reach a terminal state. Lower gamma, or set a ridge."
             )
         return weights
 
-    def _inverse(self, matrix: Tensor, diagonal: Tensor) -> Inverse:
-        return ridge_inverse(matrix, diagonal)
+    def _fixed_point(self) -> Tensor:
+        matrix = self.moments.matrix
+        return refined(ridge_inverse(matrix, self._diagonal()), matrix, self.moments.vector[:, None], self.ridge)
+
+    def _solves(self, weights: Tensor) -> bool:
+        """Whether A, rather than the default ridge, accounts for b."""
+        vector, unit = self.moments.vector, self._diagonal().rsqrt()
+        residual = vector - self.moments.matrix @ weights[:, 0]
+        return bool((unit * residual).abs().max() <= 0.05 * (unit * vector).abs().max())
 
     def _diagonal(self) -> Tensor:
         return ridge_diagonal(self.ridge, self.moments.scales).repeat(self.n_actions or 1)

@@ -45,8 +45,12 @@ class Moments(FittedModule):
             device=self.sums.device,
         )
         self.sums, self.targets = self.sums.new_zeros(outputs, k, outputs, k), self.sums.new_zeros(outputs, k)
-        self.trace = self.onward = self.awaited = self.sums.new_empty(0)
         self.scales.reset(k)
+        self.forget_trace()
+
+    def forget_trace(self) -> None:
+        """Take the next row to start a trajectory."""
+        self.trace = self.onward = self.awaited = self.sums.new_empty(0)
 
     @property
     def matrix(self) -> Tensor:

@@ -1,48 +1,46 @@
 """The sizes of features, which make ridges and penalties free of units."""
 
-import torch
 from torch import Tensor
 
 from torchvfa.parts import FittedModule
 
-_LOCAL_SHARE = 0.1
-
 
 class FeatureScales(FittedModule):
-    """Running sums of |φ| and φ², and the count of rows."""
+    """Running counts of rows and of non-zero entries, and sums of |φ| and φ²."""
 
-    magnitudes: Tensor
-    squares: Tensor
     count: Tensor
+    sums: Tensor  # (3, k): of |φ|⁰, |φ| and φ²
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_fitted("magnitudes", "squares", "count")
+        self.register_fitted("count", "sums")
 
     def reset(self, k: int) -> None:
         """Start from no rows."""
-        self.magnitudes, self.squares, self.count = (self.count.new_zeros(shape) for shape in (k, k, ()))
+        self.count, self.sums = self.count.new_zeros(()), self.count.new_zeros(3, k)
 
     def add(self, phi: Tensor) -> None:
         """Add ``(m, k)`` features, dense or sparse."""
-        ones, sizes = self.count.new_ones(len(phi)), phi.abs()
-        self.magnitudes += sizes.t() @ ones
-        self.squares += sizes.mul_(sizes).t() @ ones
+        sizes, ones = phi.abs(), self.count.new_ones(len(phi))
         self.count += len(phi)
+        self.sums[1] += sizes.t() @ ones
+        self.sums[2] += sizes.mul_(sizes).t() @ ones
+        self.sums[0] += sizes.sign_().t() @ ones
 
     @property
     def mean_squares(self) -> Tensor:
         """The ``(k,)`` means of φ²."""
-        return self.squares / self.count
+        return self.sums[2] / self.count
 
-    @property
-    def floors(self) -> Tensor:
-        """The least mean square to credit each feature with: one row at full height if it is local, and else zero.
+    def floors(self, share: float) -> Tensor:
+        """The least mean square to credit each feature with: that of one row at a typical height, if it is faint.
 
-        A feature that is active on a good share of the rows has shown its size. A local one may have shown only its
-        tail, and scaled up from that would get a weight that wrecks the values near its centre. So it is taken to be
-        as high as the highest local feature.
+        A feature has shown its size if it is an indicator, or active on more than ``share`` of the rows. Any other may
+        have shown only its tail, and if scaled up from that would get a weight that wrecks the values near its centre.
         """
-        local = self.magnitudes.square() <= _LOCAL_SHARE * self.count * self.squares
-        heights = torch.where(local & (self.magnitudes > 0), self.squares / self.magnitudes, 0)
-        return local * heights.max().square() / self.count
+        nonzero, magnitudes, squares = self.sums
+        heights = squares / magnitudes
+        rows = magnitudes / heights
+        shown = (rows > share * self.count) | (rows > (1 - 1e-9) * nonzero)
+        typical = heights[shown].median() if shown.any() else heights.nan_to_num(0).max()
+        return ~shown * typical.square() / self.count

@@ -1,12 +1,14 @@
 """The features of transitions, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchvfa.data import Policy, Transitions
+from torchvfa.functional import greedy_actions
 from torchvfa.methods.targets import Backup
 
 _CHUNK_ENTRIES = 2**19
@@ -33,18 +35,30 @@ class Chunk:
         phi = table.index_select(0, rows) if table.is_sparse else table[:m]
         return cls(data, phi, table.index_select(0, successors))
 
+    @classmethod
+    def cat(cls, chunks: Sequence["Chunk"]) -> "Chunk":
+        """Join chunks."""
+        if len(chunks) == 1:
+            return chunks[0]
+        data = Transitions.cat((chunk.data for chunk in chunks), renumber=False)
+        return cls(data, torch.cat([chunk.phi for chunk in chunks]), torch.cat([chunk.next_phi for chunk in chunks]))
+
     def backup(self, policy: Policy | Tensor | None, *, gamma: float, lam: float, n_actions: int | None) -> Backup:
         """As `Backup.of`, where ``(k, n_actions)`` weights may stand for the policy that is greedy in them."""
         if not isinstance(policy, Tensor):
             return Backup.of(self.data, policy, gamma=gamma, lam=lam, n_actions=n_actions)
-        greedy = torch.nn.functional.one_hot((self.next_phi @ policy).argmax(1), policy.shape[1])
+        greedy = torch.nn.functional.one_hot(greedy_actions(self.next_phi @ policy), policy.shape[1])
         return Backup.toward(self.data, greedy.double(), gamma=gamma, lam=lam)
 
     @property
     def entries(self) -> int:
         """Roughly how many float64 numbers it takes to hold the chunk."""
-        stored = 3 * self.phi._nnz() if self.phi.is_sparse else self.phi.numel()
-        return 2 * (stored + self.data.state.numel()) + 4 * len(self.data)
+        return 2 * (entries(self.phi) + self.data.state.numel()) + 4 * len(self.data)
+
+
+def entries(matrix: Tensor) -> int:
+    """How many float64 numbers it takes to hold a dense or sparse matrix."""
+    return matrix.numel() if matrix.layout == torch.strided else 3 * matrix._nnz()
 
 
 class FeatureTable:
@@ -64,7 +78,8 @@ class FeatureTable:
         self, features: Callable[[Tensor], Tensor], batches: Iterable[Transitions], *, room: float = 2**22
     ) -> None:
         self.features, self.room = features, room
-        self.k = features(next(iter(batches)).state[:2]).shape[1]
+        self._probe = features(next(iter(batches)).state[:2])
+        self.k = self._probe.shape[1]
         self.kept: list[Chunk] = []
         self._sources = [batches]
         self._sources_kept = 0
@@ -72,6 +87,10 @@ class FeatureTable:
     def extend(self, batches: Iterable[Transitions]) -> None:
         """Add rows at the end."""
         self._sources.append(batches)
+
+    def gather(self, value: Any) -> list[Any]:
+        """``value`` from each process that holds a share of the data."""
+        return [value]
 
     def __iter__(self) -> Iterator[Chunk]:
         kept = list(self.kept) if self._sources_kept else []

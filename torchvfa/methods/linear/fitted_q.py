@@ -1,0 +1,110 @@
+"""Fitted Q-iteration with linear least squares."""
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, Policy, Spaces
+from torchvfa.functional import greedy_actions
+from torchvfa.inputs import check_count
+from torchvfa.methods.base import Diagnostics, DivergenceError, Method
+from torchvfa.methods.linear.batch import Target, room_for
+from torchvfa.methods.linear.lspe import LSPE
+from torchvfa.methods.linear.table import Chunk, FeatureTable
+from torchvfa.methods.targets import taken
+from torchvfa.nn.features import Features
+
+_TOLERANCE = 1e-9
+_FIRST_JUMP = 16
+_JUMP_POLICIES = 4
+_OVERSHOOT = 100
+
+
+class FittedQ(LSPE):
+    """Fitted Q-iteration (Ernst, Geurts & Wehenkel, 2005): from zero, regress Q on r + γ·max Q′ until it settles.
+
+    Whenever the number of sweeps doubles, it tries to jump to their limit. It accepts weights that evaluate their own
+    greedy policy and attract the sweeps around them. Given a policy, or data without actions, it evaluates as `LSPE`.
+
+    Args:
+        features, gamma, ridge: As for `LeastSquaresMethod`.
+        n_actions: By default, inferred from the data.
+        max_sweeps: Where it stops if the values keep moving. ``policy/converged`` is then 0.
+    """
+
+    controls = True
+    additive = False
+    _update = Method._update
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        ridge: float | None = None,
+        n_actions: int | None = None,
+        max_sweeps: int = 1000,
+    ) -> None:
+        super().__init__(features, gamma=gamma, ridge=ridge, n_actions=n_actions)
+        self.max_sweeps = check_count("max_sweeps", max_sweeps)
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return spaces.n_actions is not None
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        table = FeatureTable(self._phi, batches, room=room_for(batches))
+        return self._learn(table, self._target(policy, table.k))
+
+    def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
+        if not isinstance(target, Tensor):
+            return super()._learn(table, target)
+        weights = torch.zeros_like(target)
+        self._accumulate(table, weights)
+        regress, n = self._regression(), self.moments.scales.count
+        reach = max(float(chunk.data.reward.abs().max()) for chunk in table)
+        bound, previous = 0.0, weights.T
+        for sweeps in range(1, self.max_sweeps + 1):
+            moments, largest = self._sweep(table, weights)
+            bound = reach + self.gamma * bound
+            if not largest <= _OVERSHOOT * bound:
+                raise DivergenceError(
+                    f"FittedQ diverged: its values passed {largest:.3g}, where no return exceeds {bound:.3g}. "
+                    "Set a ridge, or use an averager such as KBRL, which always converges."
+                )
+            weights = regress((moments / n).view(-1, 1)).view(-1, table.k).T
+            settled = bool(((moments - previous).abs() <= _TOLERANCE * moments.abs()).all())
+            if not settled and sweeps >= _FIRST_JUMP and sweeps.bit_count() == 1:
+                limit = self._limit(table, weights)
+                weights, settled = (weights, False) if limit is None else (limit, True)
+            if settled:
+                break
+            previous = moments
+        self._set_weights(weights)
+        return self._report(table, weights) | {"solver/steps": sweeps, "policy/converged": float(settled)}
+
+    def _sweep(self, table: FeatureTable, weights: Tensor) -> tuple[Tensor, float]:
+        """Φᵀy for each action, ``(n_actions, k)``, where y = r + γ·max Q′, and the largest |y|."""
+        moments, largest = weights.new_zeros(weights.T.shape), 0.0
+        for chunk in table:
+            data = chunk.data
+            assert data.action is not None
+            targets = torch.addcmul(data.reward, data.discount(self.gamma), (chunk.next_phi @ weights).amax(1))
+            by_action = weights.new_zeros(len(moments), len(data)).scatter_(0, data.action[None], targets[None])
+            moments += (chunk.phi.t() @ by_action.T).T if chunk.phi.is_sparse else by_action @ chunk.phi
+            largest = max(float(targets.abs().max()), largest)
+        return moments, largest
+
+    def _limit(self, table: FeatureTable, weights: Tensor) -> Tensor | None:
+        """An attracting fixed point of the sweeps, if a few policy evaluations from ``weights`` find one."""
+        for _ in range(_JUMP_POLICIES):
+            self._accumulate(table, weights)
+            policy, weights = weights, self._fixed_point().view(-1, table.k).T
+            if all(_agree(chunk, policy, weights) for chunk in table):
+                return weights if self._contracts() else None
+        return None
+
+
+def _agree(chunk: Chunk, policy: Tensor, weights: Tensor) -> bool:
+    """Whether the actions that are greedy in the weights ``policy`` are also greedy in ``weights``, up to rounding."""
+    values = chunk.next_phi @ weights
+    loss = values.amax(1) - taken(values, greedy_actions(chunk.next_phi @ policy))
+    return bool((loss * ~chunk.data.terminated).max() <= _TOLERANCE * values.abs().max())
