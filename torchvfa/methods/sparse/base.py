@@ -1,0 +1,134 @@
+"""What sparse methods share: standard units, a size chosen by cross-validation, and prediction from few features."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchvfa.inputs import as_matrix
+from torchvfa.methods.base import Diagnostics, Model
+from torchvfa.methods.iteration.segments import deal, segments
+from torchvfa.methods.linear.batch import BatchMethod, Target
+from torchvfa.methods.linear.table import FeatureTable
+from torchvfa.methods.sparse import selection
+from torchvfa.methods.sparse.design import Design, WholeTable
+from torchvfa.methods.sparse.restriction import selected_features
+from torchvfa.methods.sparse.systems import TDSystem
+from torchvfa.methods.targets import Backup
+from torchvfa.nn.features import Features
+
+# From a system and a limit on its active features: (outputs·k, m) ever larger fits, and whether the limit cut them off.
+Candidates = Callable[[TDSystem, int], tuple[Tensor, bool]]
+
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 5000
+_FIRST_LIMIT = 64
+_DRAWN_LINES = 40
+
+
+class SparseMethod(BatchMethod):
+    """A linear method that gives weight to few of its features. A subclass writes `_select`.
+
+    Args:
+        features, gamma, n_actions, model: As for `LinearMethod`.
+        seed: Chooses the held-out rows.
+    """
+
+    table_type = WholeTable
+    standardize = True
+    axis: str  # what the path runs along
+
+    path: Tensor  # a column of positions along the axis, then the largest weights' columns, in standard units
+    validation: Tensor  # positions along the axis, and the margins by which they lost
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        n_actions: int | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(features, gamma=gamma, n_actions=n_actions, model=model, seed=seed)
+        self.register_fitted("path", "validation")
+
+    @property
+    def selected(self) -> Tensor:
+        """The indices of the features that have a weight, for any action."""
+        return (self.weights.any(1) if self.weights.ndim == 2 else self.weights).nonzero()[:, 0]
+
+    def units(self) -> tuple[Tensor, Tensor] | None:
+        units = super().units()
+        if units is None or len(units[0]) != len(self.weights):
+            return units
+        return units[0][self.selected], units[1][self.selected]
+
+    def curves(self) -> dict[str, tuple[str, Tensor, Tensor]]:
+        tables = {"solver/path": self.path, "solver/held_out_margin": self.validation}
+        return {key: (self.axis, table[:, 0], table[:, 1:]) for key, table in tables.items() if len(table) > 1}
+
+    def histograms(self) -> dict[str, Tensor]:
+        return {"basis/weights": self.weights[self.weights != 0]}
+
+    def _values(self, state: Tensor) -> Tensor:
+        selected = self.selected
+        if not len(selected):
+            return state.new_zeros(len(state), self.n_actions) if self.n_actions else state.new_zeros(len(state))
+        phi = selected_features(self.features, state, selected)
+        return as_matrix("features' output", phi, rows=len(state), dtype=torch.float64) @ self.weights[selected]
+
+    def _select(self, system: TDSystem, backup: Backup, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
+        """The weights in standard units, perhaps found from ``start``, and the solver's diagnostics."""
+        raise NotImplementedError
+
+    def _system(self, design: Design, backup: Backup, rows: Tensor) -> TDSystem:
+        return TDSystem(design, backup, rows)
+
+    def _segments(self, design: Design) -> Tensor:
+        return segments(design.chunk.data)
+
+    def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
+        assert isinstance(table, WholeTable)
+        design = table.design(self.n_actions or 1, self.standardize)
+        backup = design.chunk.backup(target, gamma=self.gamma, lam=selection.LAM, n_actions=self.n_actions)
+        system = self._system(design, backup, torch.ones_like(design.chunk.data.terminated))
+        self.path = self.validation = self.path.new_empty(0)
+        x, diagnostics = self._select(
+            system, backup, design.from_weights(self.weights) if warm and len(self.weights) else None
+        )
+        self._set_weights(design.to_weights(x))
+        return self._report(table, target) | diagnostics
+
+    def _cross_validate(self, design: Design, backup: Backup, candidates: Candidates) -> tuple[int, Tensor] | None:
+        """The best candidate's index and its margins over the others, or None if no rows can be held out.
+
+        The limit on active features doubles until the winner is well inside it.
+        """
+        segment, reward = self._segments(design), design.chunk.data.reward
+        hands = min(_FOLDS, int(segment.max()) + 1)
+        if hands == 1:
+            return None
+        fold = deal(segment, hands, self._generator())
+        folds = min(hands, math.ceil(hands * _ENOUGH_HELD_OUT / len(fold)))
+        systems = [self._system(design, backup, fold != i) for i in range(folds)]
+        limit, held = _FIRST_LIMIT + design.outputs, fold < folds
+        while True:
+            fits, cut_off = zip(*(candidates(system, limit) for system in systems), strict=True)
+            count = max(fit.shape[1] for fit in fits)
+            fits = tuple(fit[:, torch.arange(count).clamp_max(fit.shape[1] - 1)] for fit in fits)
+            scored = reward.new_zeros(2, len(fold), count)
+            for i, fit in enumerate(fits):
+                scored[:, fold == i] = selection.values_and_errors(*design.values(fit), reward, backup)[:, fold == i]
+            errors = selection.traced(scored[1], backup, fold == fold.roll(-1))
+            best, margins = selection.choose(scored[0, held], errors[held], self.gamma)
+            size = sum(int(fit[:, best].count_nonzero()) for fit in fits) / folds
+            if not any(cut_off) or (best < count - 1 and size <= 0.75 * limit):
+                return best, margins
+            limit *= 2
+
+    def _record_path(self, positions: Tensor, weights: Tensor) -> None:
+        """Keep, for `curves`, the lines of ``(positions, lines)`` weights that reach furthest."""
+        reach = weights.abs().amax(0)
+        self.path = torch.column_stack([positions, weights[:, reach.topk(min(_DRAWN_LINES, len(reach))).indices]])

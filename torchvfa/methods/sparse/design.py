@@ -1,0 +1,121 @@
+"""All of the data's features in standard units, and the systems that sparse methods solve on them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchvfa.inputs import check_memory
+from torchvfa.methods.linear.moments import groups, take
+from torchvfa.methods.linear.scales import FeatureScales
+from torchvfa.methods.linear.table import Chunk, FeatureTable, entries
+
+_FLAT = 1e-24
+
+
+class WholeTable(FeatureTable):
+    """A table of one chunk, which it always keeps."""
+
+    _design: "Design | None" = None
+
+    def __iter__(self) -> Iterator[Chunk]:
+        if self._sources_kept < len(self._sources):
+            rows = sum(len(batch) for source in self._sources for batch in source)
+            check_memory(
+                f"Holding {self.k:,} features of {rows:,} transitions",
+                4 * rows * entries(self._probe) // len(self._probe),
+                "Use fewer rows or features, or sparse features, or LSTD, which streams.",
+                device=self._probe.device,
+            )
+            self.kept = [Chunk.cat([*self.kept, *self._compute(self._sources[self._sources_kept :])])]
+            self._sources_kept, self._design = len(self._sources), None
+        return iter(self.kept)
+
+    def design(self, outputs: int, standardize: bool) -> "Design":
+        """The design of all the rows, made once."""
+        (chunk,) = self
+        self._design = self._design or Design(chunk, outputs, standardize)
+        return self._design
+
+
+class Design:
+    """The features (φ − mean)·gain, which are never stored in that form. Weight ``a·k + j`` is feature j of output a.
+
+    Standardising gives each feature a unit spread. If one feature is constant it is the intercept, and the others are
+    centred as well.
+
+    Attributes:
+        constant: The intercept's feature, or None.
+        spreads, floors: Each feature's root mean square in standard units, and the least to credit it with.
+    """
+
+    def __init__(self, chunk: Chunk, outputs: int, standardize: bool) -> None:
+        self.chunk, self.outputs, self.k = chunk, outputs, chunk.phi.shape[1]
+        phi, action = chunk.phi, chunk.data.action
+        action = torch.zeros_like(chunk.data.reward) if outputs == 1 or action is None else action
+        self._blocks = [(rows, take(phi, rows)) for _, rows in groups(action, outputs)]
+        scales = FeatureScales().to(phi.device)
+        scales.reset(self.k)
+        scales.add(phi)
+        squares, floors = scales.mean_squares, scales.floors(len(phi) ** -0.5)
+        self.constant: int | None = None
+        self.mean, self.gain = torch.zeros_like(squares), torch.ones_like(squares)
+        if standardize:
+            squares = self._center(squares)
+            self.gain = squares.maximum(floors).rsqrt().where(squares > 1e-300, 0)
+        self.spreads, self.floors = squares.sqrt() * self.gain, floors.sqrt() * self.gain
+
+    def _center(self, squares: Tensor) -> Tensor:
+        """Look for an intercept, and return the mean squares about the mean if there is one, or else about zero."""
+        phi, live = self.chunk.phi, ~self.chunk.data.terminated
+        mean = phi.t() @ squares.new_ones(len(phi)) / len(phi)
+        variance = squares - mean.square()
+        narrow = (variance < 1e-6 * squares).nonzero()[:, 0]  # where that subtraction cancels
+        variance[narrow] = (_columns(phi, narrow) - mean[narrow]).square().mean(0)
+        drift = ((_columns(self.chunk.next_phi, narrow) - mean[narrow]) * live[:, None]).square().mean(0)
+        flat = narrow[variance[narrow] + drift <= _FLAT * squares[narrow]]
+        if not len(flat):
+            return squares
+        self.constant = int(flat[squares[flat].argmax()])
+        self.mean, self._level = mean, float(mean[self.constant])
+        variance = variance.where(variance > _FLAT * squares, 0)
+        mean[self.constant], variance[self.constant] = 0, squares[self.constant]
+        return variance
+
+    def columns(self, phi: Tensor, features: Tensor) -> Tensor:
+        """The dense columns of the chunk's ``phi`` or ``next_phi`` at ``features``, in standard units."""
+        return _columns(phi, features).sub_(self.mean[features]).mul_(self.gain[features])
+
+    def correlate(self, errors: Tensor) -> Tensor:
+        """Φₐᵀ·errors over each output's own rows: from ``(n, m)`` to ``(outputs·k, m)``."""
+        return torch.cat([self.transposed(phi, take(errors, rows)) for rows, phi in self._blocks])
+
+    def transposed(self, phi: Tensor, errors: Tensor) -> Tensor:
+        """Φᵀ·errors in standard units, for any rows ``phi`` of the chunk's features."""
+        product = phi.t() @ errors if phi.is_sparse else (errors.T @ phi).T
+        return product.addr_(self.mean, errors.sum(0), alpha=-1).mul_(self.gain[:, None])
+
+    def values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The ``(n, outputs, m)`` values of ``(outputs·k, m)`` weights at the states and at the successors."""
+        weights = x.view(self.outputs, self.k, -1).transpose(0, 1).flatten(1)
+        used = weights.any(1).nonzero()[:, 0]
+        now, after = (self.columns(phi, used) @ weights[used] for phi in (self.chunk.phi, self.chunk.next_phi))
+        return now.view(len(now), self.outputs, -1), after.view(len(now), self.outputs, -1)
+
+    def to_weights(self, x: Tensor) -> Tensor:
+        """The ``(k, outputs)`` weights of the given features, from ``(outputs·k,)`` ones in standard units."""
+        weights = x.view(self.outputs, -1).T * self.gain[:, None]
+        if self.constant is not None:
+            weights[self.constant] -= self.mean @ weights / self._level
+        return weights
+
+    def from_weights(self, weights: Tensor) -> Tensor:
+        """The inverse of `to_weights`."""
+        weights = weights.view(self.k, -1).clone()
+        if self.constant is not None:
+            weights[self.constant] += self.mean @ weights / self._level
+        return (weights / self.gain[:, None]).where(self.gain[:, None] > 0, 0).T.flatten()
+
+
+def _columns(phi: Tensor, features: Tensor) -> Tensor:
+    return phi.index_select(1, features).to_dense()

@@ -1,0 +1,98 @@
+"""Orthogonal matching pursuit for the TD fixed point and for the Bellman residual."""
+
+import torch
+from torch import Tensor
+
+from torchvfa.inputs import check_count
+from torchvfa.methods.base import Diagnostics, Model
+from torchvfa.methods.linear.brm import partners
+from torchvfa.methods.sparse.base import SparseMethod
+from torchvfa.methods.sparse.design import Design
+from torchvfa.methods.sparse.systems import ResidualSystem, TDSystem
+from torchvfa.methods.targets import Backup
+from torchvfa.nn.features import Features
+from torchvfa.solvers import Pursuit, SolverError, Status, omp
+
+
+class OMPTD(SparseMethod):
+    """OMP-TD (Painter-Wakefield & Parr, 2012): add the feature most correlated with the TD error, and solve LSTD again.
+
+    A constant feature is taken first, and a feature's scale has no effect on the choice.
+
+    Args:
+        features, gamma, n_actions, model, seed: As for `SparseMethod`.
+        max_features: The most weights that are not zero, over all actions. None chooses it on held-out trajectories.
+    """
+
+    axis = "features"
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        max_features: int | None = None,
+        n_actions: int | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(features, gamma=gamma, n_actions=n_actions, model=model, seed=seed)
+        self.max_features = None if max_features is None else check_count("max_features", max_features)
+
+    def _select(self, system: TDSystem, backup: Backup, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
+        size = self.max_features or self._size(system, backup)
+        pursuit = omp(system, max_features=size, forced=system.intercepts[:size])
+        self._record_path(torch.arange(len(pursuit.weights)).to(pursuit.x), pursuit.weights)
+        return pursuit.x, {"solver/steps": pursuit.steps}
+
+    def _size(self, system: TDSystem, backup: Backup) -> int:
+        least = len(system.intercepts)
+
+        def candidates(fold: TDSystem, limit: int) -> tuple[Tensor, bool]:
+            try:
+                pursuit = omp(fold, max_features=limit, forced=fold.intercepts)
+            except SolverError as error:
+                assert isinstance(error.solution, Pursuit)
+                pursuit = error.solution
+            sizes = range(least, max(len(pursuit.order), least) + 1)
+            return torch.stack([pursuit.at(size) for size in sizes], 1), pursuit.status is Status.STOPPED
+
+        choice = self._cross_validate(system.design, backup, candidates)
+        if choice is None:
+            return max(least, 1)
+        best, margins = choice
+        self.validation = torch.column_stack([least + torch.arange(len(margins)).to(margins), margins])
+        return least + best
+
+
+class OMPBRM(OMPTD):
+    """OMP-BRM (Painter-Wakefield & Parr, 2012): matching pursuit of the reward with the columns of Φ − γΦ′.
+
+    Like `BRM`, it is biased under stochastic transitions unless the samples are doubled.
+
+    Args:
+        features, gamma, max_features, n_actions, model, seed: As for `OMPTD`.
+        doubled: As for `BRM`.
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        max_features: int | None = None,
+        doubled: bool = False,
+        n_actions: int | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(features, gamma=gamma, max_features=max_features, n_actions=n_actions, model=model, seed=seed)
+        self.doubled = bool(doubled)
+
+    def _system(self, design: Design, backup: Backup, rows: Tensor) -> TDSystem:
+        partner = partners(design.chunk.data, backup.action) if self.doubled else None
+        return ResidualSystem(design, backup, rows, partner)
+
+    def _segments(self, design: Design) -> Tensor:
+        segment = super()._segments(design)
+        return segment[::2].unique(return_inverse=True)[1].repeat_interleave(2) if self.doubled else segment

@@ -1,0 +1,100 @@
+"""L1-regularised TD fixed points: LARS-TD and LC-TD."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.inputs import check_number
+from torchvfa.methods.base import Diagnostics, Model
+from torchvfa.methods.sparse.base import SparseMethod
+from torchvfa.methods.sparse.systems import TDSystem
+from torchvfa.methods.targets import Backup
+from torchvfa.nn.features import Features
+from torchvfa.solvers import Path, Solution, SolverError, Status, complementary, homotopy, max_penalty
+
+_DECADES = 6
+_PER_DECADE = 10
+
+
+class LARSTD(SparseMethod):
+    """LARS-TD (Kolter & Ng, 2009): b − Aw ∈ penalty·∂‖w‖₁, found by following the path from the largest penalty.
+
+    Args:
+        features, gamma, n_actions, model, seed: As for `SparseMethod`.
+        penalty: In the units of the reward, if standardising. None chooses it on held-out trajectories.
+        standardize: Whether to penalise weights as if each feature had unit spread, and a constant one not at all.
+        ridge: Added to the diagonal of A for the penalised features, which makes this an elastic net.
+    """
+
+    axis = "penalty"
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        penalty: float | None = None,
+        standardize: bool = True,
+        ridge: float = 0.0,
+        n_actions: int | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(features, gamma=gamma, n_actions=n_actions, model=model, seed=seed)
+        self.penalty = None if penalty is None else check_number("penalty", penalty, 0)
+        self.standardize, self.ridge = bool(standardize), check_number("ridge", ridge, 0)
+
+    def _select(self, system: TDSystem, backup: Backup, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
+        penalty, *fallbacks = self._penalties(system, backup) if self.penalty is None else [self.penalty]
+        while True:
+            try:
+                solution = self._solve(system, penalty, start)
+            except SolverError:
+                if not fallbacks:
+                    raise
+                penalty, *fallbacks = fallbacks
+            else:
+                return solution.x, {"solver/steps": solution.steps, "solver/penalty": penalty}
+
+    def _solve(self, system: TDSystem, penalty: float, start: Tensor | None) -> Solution:
+        path = homotopy(system, penalty, **self._terms(system))
+        self._record_path(path.penalties, path.weights[:, ~torch.isin(path.features, system.intercepts)])
+        return path
+
+    def _terms(self, system: TDSystem) -> dict[str, Any]:
+        factors = torch.ones_like(system.vector).index_fill_(0, system.intercepts, 0)
+        return {"factors": factors, "ridge": self.ridge * factors}
+
+    def _penalties(self, system: TDSystem, backup: Backup) -> list[float]:
+        """The penalty that does best on held-out rows, then larger ones in case the path does not reach it."""
+        largest = max_penalty(system, **self._terms(system))
+        grid = (largest * torch.logspace(0, -_DECADES, _DECADES * _PER_DECADE + 1, dtype=torch.float64)).tolist()
+
+        def candidates(fold: TDSystem, limit: int) -> tuple[Tensor, bool]:
+            try:
+                path = homotopy(fold, grid[-1], max_features=limit, **self._terms(fold))
+            except SolverError as error:
+                assert isinstance(error.solution, Path)
+                path = error.solution
+            lowest = float(path.penalties.min())
+            fits = [path.at(penalty) for penalty in grid if penalty >= lowest] or [path.at(lowest)]
+            return torch.stack(fits, 1), path.status is Status.STOPPED
+
+        choice = self._cross_validate(system.design, backup, candidates)
+        if choice is None:
+            return [grid[-1], largest]
+        best, margins = choice
+        self.validation = torch.column_stack([margins.new_tensor(grid[: len(margins)]), margins])
+        return [*grid[best:0:-3], largest]
+
+
+class LCTD(LARSTD):
+    """LC-TD (Johns, Painter-Wakefield & Parr, 2010): `LARSTD`'s fixed point, as a linear complementarity problem.
+
+    It needs no path, so in policy iteration each solve starts from the last policy's weights. Its arguments are those
+    of `LARSTD`.
+    """
+
+    def _solve(self, system: TDSystem, penalty: float, start: Tensor | None) -> Solution:
+        return complementary(system, penalty, start=start, **self._terms(system))

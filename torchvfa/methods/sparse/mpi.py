@@ -1,0 +1,82 @@
+"""LC-MPI: policy iteration along the path of L1 penalties."""
+
+import copy
+from typing import Any
+
+import torch
+
+from torchvfa.data import Data
+from torchvfa.functional import greedy_actions
+from torchvfa.inputs import as_vector, check_count, check_entries
+from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.iteration.improvement import Iteration, warn_if_uninformative
+from torchvfa.methods.sparse import selection
+from torchvfa.methods.sparse.l1 import LCTD
+from torchvfa.methods.targets import Backup
+from torchvfa.nn.features import Features
+
+
+class PolicyPath(tuple[LCTD, ...]):
+    """What `lc_mpi` returns: a fitted `LCTD` for each penalty, in the order given.
+
+    Attributes:
+        histories: For each, the diagnostics of its policy evaluations.
+    """
+
+    histories: list[list[Diagnostics]]
+
+    @torch.no_grad()
+    def choose(self, held_out: Data) -> LCTD:
+        """The method whose values best fit its own greedy policy on other data, by the test that picks penalties."""
+        methods = sorted(self, key=lambda method: -(method.penalty or 0))
+        data, gamma, values, errors = methods[0]._batches(held_out).whole(), methods[0].gamma, [], []
+        for method in methods:
+            now, after = method(data.state), method(data.next_state)
+            greedy = torch.nn.functional.one_hot(greedy_actions(after), after.shape[1]).double()
+            backup = Backup.toward(data, greedy, gamma=gamma, lam=selection.LAM)
+            value, error = selection.values_and_errors(now[..., None], after[..., None], data.reward, backup)
+            values.append(value)
+            errors.append(selection.traced(error, backup))
+        return methods[selection.choose(torch.cat(values, 1), torch.cat(errors, 1), gamma)[0]]
+
+
+def lc_mpi(
+    features: Features,
+    data: Data,
+    *,
+    gamma: float,
+    n_actions: int,
+    penalties: Any,
+    standardize: bool = True,
+    ridge: float = 0.0,
+    max_iterations: int = 15,
+) -> PolicyPath:
+    """A policy for each penalty from one run (Johns, Painter-Wakefield & Parr, 2010).
+
+    It takes the penalties from the largest down. At each it runs `policy_iteration` with `LCTD`, starting from the
+    policy and the weights of the one before, so that few features change.
+
+    Args:
+        features, gamma, n_actions, standardize, ridge: As for `LCTD`.
+        data: Transitions, or a re-iterable of them.
+        penalties: In any order.
+        max_iterations: The most policy evaluations at one penalty.
+    """
+    levels = as_vector("penalties", penalties, dtype=torch.float64)
+    check_entries("penalties", levels, levels >= 0, "non-negative numbers")
+    if not len(levels):
+        raise ValueError("penalties must hold at least one number, got none.")
+    method = LCTD(
+        features, gamma=gamma, standardize=standardize, ridge=ridge, n_actions=check_count("n_actions", n_actions)
+    )
+    iteration = Iteration(method, data, max_iterations=max_iterations)
+    warn_if_uninformative(iteration.refit.batches)
+    results = {}
+    for penalty in sorted(set(levels.tolist()), reverse=True):
+        method.penalty = penalty
+        iteration.restart()
+        history = iteration.run()
+        results[penalty] = copy.deepcopy(method, {id(features): features}), history
+    path = PolicyPath(results[penalty][0] for penalty in levels.tolist())
+    path.histories = [results[penalty][1] for penalty in levels.tolist()]
+    return path

@@ -1,0 +1,54 @@
+"""Choosing among value functions on held-out rows, without the bias of the squared TD error.
+
+That error counts the variance of V(s′), so it favours flat values. Here two candidates meet along the line between
+them. With Δ their difference and δ the TD(λ) error midway, the second wins if the mean of Δ·δ is positive: TD would
+move towards it. This is linear in δ, so noise in the transitions averages out. At λ = 1 it is exactly half the fall in
+squared value error.
+"""
+
+import torch
+from torch import Tensor
+
+from torchvfa.functional import discounted_sums
+from torchvfa.methods.linear.moments import coefficients
+from torchvfa.methods.targets import Backup
+
+LAM = 0.9
+
+
+def values_and_errors(now: Tensor, after: Tensor, reward: Tensor, backup: Backup) -> Tensor:
+    """``(2, n, m)``: each row's value and TD error, from ``m`` candidates' ``(n, outputs, m)`` values."""
+    own, ahead = coefficients(backup)
+    values = (now * own[..., None]).sum(1)
+    return torch.stack([values, reward[:, None] + (after * ahead[..., None]).sum(1) - values])
+
+
+def traced(errors: Tensor, backup: Backup, joined: Tensor | bool = True) -> Tensor:
+    """TD(λ) errors from one-step ones, along rows that are ``joined`` to the next. Ratios are cut as in Retrace."""
+    return discounted_sums(errors * backup.ratio[:, None], backup.carry * backup.ratio.clamp_max(1) * joined)
+
+
+def choose(values: Tensor, errors: Tensor, gamma: float) -> tuple[int, Tensor]:
+    """The winner when each of ``m`` candidates, simplest first, challenges the best so far.
+
+    Args:
+        values, errors: ``(n, m)``, on held-out rows.
+        gamma: The discount.
+
+    Returns:
+        The winner's index, and the ``(m,)`` margins by which it beats each.
+    """
+    best = 0
+    while True:
+        margins = _margins(values, errors, best, gamma)
+        winners = (margins[best + 1 :] < 0).nonzero()
+        if not len(winners):
+            return best, margins
+        best += 1 + int(winners[0])
+
+
+def _margins(values: Tensor, errors: Tensor, best: int, gamma: float) -> Tensor:
+    change = values - values[:, best, None]
+    # Off-policy a change can seem to feed itself. It must cost at least what it would on-policy.
+    curvature = (change * (errors[:, best, None] - errors)).mean(0).abs().maximum((1 - gamma) * change.square().mean(0))
+    return curvature / 2 - errors[:, best] @ change / len(change)
