@@ -2,6 +2,7 @@
 
 from torchvfa.data.collection import Collector, collect
 from torchvfa.data.evaluation import evaluate
+from torchvfa.data.finite import FiniteModel
 from torchvfa.data.policies import Exploration, Policy, action_probabilities, importance_ratios
 from torchvfa.data.spaces import Spaces
 from torchvfa.data.transitions import Batches, Data, Transitions
@@ -11,6 +12,7 @@ __all__ = [
     "Collector",
     "Data",
     "Exploration",
+    "FiniteModel",
     "Policy",
     "Spaces",
     "Transitions",
