@@ -6,6 +6,5 @@ from torchvfa.methods.linear.fitted_q import FittedQ
 from torchvfa.methods.linear.lspe import LSPE
 from torchvfa.methods.linear.lstd import LSTD
 from torchvfa.methods.linear.off_policy import Estimate, estimate_return
-from torchvfa.methods.linear.td import SARSA, TD
 
-__all__ = ["BRM", "LSPE", "LSTD", "SARSA", "TD", "Estimate", "FittedQ", "LinearMethod", "estimate_return", "pair_up"]
+__all__ = ["BRM", "LSPE", "LSTD", "Estimate", "FittedQ", "LinearMethod", "estimate_return", "pair_up"]

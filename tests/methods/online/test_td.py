@@ -3,8 +3,9 @@ import torch
 from torch.testing import assert_close
 
 from tests.methods.contract import MethodContract, changed, swing_up, swing_up_features
-from torchvfa import Transitions
-from torchvfa.methods import SARSA, TD, DivergenceError
+from torchvfa import Transitions, load, save
+from torchvfa.methods import GTD2, SARSA, TD, TDC, DivergenceError
+from torchvfa.nn import Constant, TileCoding
 
 
 class TestTD(MethodContract):
@@ -75,3 +76,30 @@ def test_divergence_is_an_error_that_changes_nothing():
         method.fit(swing_up())
     assert method.spaces is None
     assert not len(method.weights)
+
+
+@pytest.mark.parametrize("kind", [TD, SARSA, TDC, GTD2])
+@pytest.mark.parametrize("lam", [0.0, 0.9])
+def test_sparse_features_give_the_weights_of_their_dense_copy(kind, lam):
+    tiles, data = TileCoding([-3.2, -10], [3.2, 10], 6, 4), swing_up(steps=1300)
+    sparse, dense = (kind(phi, gamma=0.9, lam=lam, n_actions=3) for phi in (tiles, lambda x: tiles(x).to_dense()))
+    for method in (sparse, dense):
+        method.update([data[:1101], data[1101:]], lambda state: state[:, 1] > 0)
+    assert sparse.weights.abs().max() > 0.01
+    assert_close(sparse.weights, dense.weights)
+
+
+def test_initial_weights_are_where_each_fit_starts_and_survive_a_file(tmp_path):
+    data = swing_up()[:1]
+    method = SARSA(Constant(2), gamma=0.5, step_size=0.1, initial_weights=[8.0])
+    for _ in range(2):
+        method.fit(data)
+        expected = torch.full((1, 3), 8.0).double()
+        expected[0, data.action] += 0.1 * (data.reward + 4 - 8)
+        assert_close(method.weights, expected)
+    save(method, tmp_path / "method.pt")
+    method = load(tmp_path / "method.pt")
+    assert_close(method.weights, expected)
+    assert method.initial_weights.item() == 8
+    with pytest.raises(ValueError, match="initial_weights must have 1 rows"):
+        TD(Constant(2), gamma=0.5, initial_weights=[1, 2]).fit(data)

@@ -1,0 +1,109 @@
+"""Gradient TD methods, which descend the projected Bellman error and so converge off-policy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from torchvfa.data import Batches, Policy
+from torchvfa.inputs import check_count, check_number
+from torchvfa.methods.base import Diagnostics, Model
+from torchvfa.methods.linear import LSTD
+from torchvfa.methods.online.base import OnlineMethod, Row
+from torchvfa.nn.features import Features
+
+MAX_SOLVED_WEIGHTS = 4000
+
+
+class TDC(OnlineMethod):
+    """TD with gradient correction (Sutton et al., 2009; with traces and for Q, Maei, 2011).
+
+    A second vector h tracks the TD error's regression on the features. With λ = 0 and importance ratio ρ, a step is
+    w += αρ(δφ − γ(h·φ)φ′) and h += β(ρδ − h·φ)φ.
+
+    Args:
+        features, gamma, lam, initial_weights, n_actions, model: As for `OnlineMethod`.
+        step_size: α. By default it is 0.2 over the largest ρ‖φ‖² so far.
+        correction_rate: β/α.
+        passes: How often ``fit`` steps through the data. By default it solves directly for the point that the steps
+            converge to, which is LSTD's, or makes one pass if there are more than 4,000 weights.
+    """
+
+    remedy = "Lower step_size, or use LSTD, which has none."
+    n_vectors = 3
+    follows_error = True
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        lam: float = 0.0,
+        step_size: float | None = None,
+        correction_rate: float = 1.0,
+        passes: int | None = None,
+        initial_weights: Any = None,
+        n_actions: int | None = None,
+        model: Model | None = None,
+    ) -> None:
+        super().__init__(
+            features,
+            gamma=gamma,
+            lam=lam,
+            step_size=step_size,
+            initial_weights=initial_weights,
+            n_actions=n_actions,
+            model=model,
+        )
+        self.correction_rate = check_number("correction_rate", correction_rate, 0, strict=True)
+        self.passes = None if passes is None else check_count("passes", passes)
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        policy, k = self._target_policy(policy), self._phi(next(iter(batches)).state[:1]).shape[1]
+        self._reset()
+        if self.passes or k * (self.n_actions or 1) > MAX_SOLVED_WEIGHTS:
+            return [self._update(batch, policy) for _ in range(self.passes or 1) for batch in batches][-1]
+        limit = LSTD(self._phi, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions).to(self.device)
+        diagnostics = limit.fit(batches, policy)
+        self.weights = limit.weights
+        return diagnostics
+
+    def _sweep(
+        self, vectors: Tensor, rows: Iterator[Row], old_values: list[float], carry: float
+    ) -> tuple[list[tuple[float, float]], list[float]]:
+        (weights, trace, correction), outputs, steps = vectors, vectors.shape[1], []
+        every, weight_rows, trace_rows, correction_rows = vectors.flatten(0, 1).T, *(part.unbind() for part in vectors)
+        flat_trace, flat_correction = trace.view(-1), correction.view(-1)
+        for pair, phi, unit, reward, action, next_weights, discount, ratio, next_carry in rows:
+            now, after = pair.mm(every).tolist()
+            value, expected_error, old_values = now[action], now[2 * outputs + action], after[:outputs]
+            error = reward + discount * sum(map(float.__mul__, next_weights, old_values)) - value
+            step, carry, next_phi = self.step_size or 0.2 * unit, carry * ratio, pair[1]
+            carried = carry * float(flat_trace.dot(flat_correction)) if carry else 0.0  # h·z, less this row's share
+            traced, own = carried + ratio * expected_error, carried if self.follows_error else carried + expected_error
+            own_correction = -expected_error
+            if self.lam:
+                trace.mul_(carry)
+                trace_rows[action].add_(phi, alpha=ratio)
+                weights.add_(trace, alpha=step * error * self.follows_error)
+                correction.add_(trace, alpha=step * self.correction_rate * error)
+            else:
+                own, own_correction = own + ratio * error * self.follows_error, own_correction + ratio * error
+            weight_rows[action].add_(phi, alpha=step * own)
+            correction_rows[action].add_(phi, alpha=step * self.correction_rate * own_correction)
+            for row, share in zip(weight_rows, next_weights, strict=True):
+                if share * discount * traced:
+                    row.add_(next_phi, alpha=-step * share * discount * traced)
+            carry = next_carry
+            steps.append((value, error))
+        return steps, old_values
+
+
+class GTD2(TDC):
+    """GTD2 (Sutton et al., 2009): `TDC` with h·φ in place of the TD error in w's step. It is steadier, and slower.
+
+    Args:
+        features, gamma, lam, step_size, correction_rate, passes, initial_weights, n_actions, model: As for `TDC`.
+    """
+
+    follows_error = False

@@ -1,0 +1,85 @@
+"""True online TD(λ) and SARSA(λ) on fixed features."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Policy, Spaces, Transitions
+from torchvfa.methods.online.base import OnlineMethod, Row
+from torchvfa.methods.targets import Backup
+from torchvfa.nn.features import Features
+
+
+class TD(OnlineMethod):
+    """True online TD(λ) (van Seijen & Sutton, 2014). ``fit`` makes one pass.
+
+    Args:
+        features, gamma, lam, initial_weights, n_actions, model: As for `OnlineMethod`.
+        step_size: α. By default it is 0.2 over the largest ρ‖φ‖² so far.
+    """
+
+    def _sweep(
+        self, vectors: Tensor, rows: Iterator[Row], old_values: list[float], carry: float
+    ) -> tuple[list[tuple[float, float]], list[float]]:
+        (weights, trace), outputs, steps = vectors, vectors.shape[1], []
+        both, weight_rows, trace_rows = vectors.flatten(0, 1).T, weights.unbind(), trace.unbind()
+        for pair, phi, unit, reward, action, next_weights, discount, ratio, next_carry in rows:
+            now, after = pair.mm(both).tolist()
+            value, overlap, next_values = now[action], now[outputs + action], after[:outputs]
+            expected = sum(map(float.__mul__, next_weights, next_values)) if any(next_weights) else max(next_values)
+            error, step, carry = (
+                reward + discount * expected - value,
+                (self.step_size or 0.2 * unit) * ratio,
+                carry * ratio,
+            )
+            if self.lam:
+                drift = value - old_values[action] if carry else 0.0
+                trace.mul_(carry)
+                trace_rows[action].add_(phi, alpha=step * (1 - carry * overlap))
+                weights.add_(trace, alpha=error + drift)
+                weight_rows[action].add_(phi, alpha=-step * drift)
+            else:
+                weight_rows[action].add_(phi, alpha=step * error)
+            old_values, carry = next_values, next_carry
+            steps.append((value, error))
+        return steps, old_values
+
+
+class SARSA(TD):
+    """True online SARSA(λ): `TD` on Q, bootstrapping from the action that the data took next.
+
+    Where the data has no next action, as at a time limit, the greedy one stands in. Given a policy, it is
+    expected SARSA.
+
+    Args:
+        features, gamma, lam, step_size, initial_weights: As for `TD`.
+        n_actions: By default, inferred from the data.
+    """
+
+    controls = True
+
+    def __init__(
+        self,
+        features: Features,
+        *,
+        gamma: float,
+        lam: float = 0.9,
+        step_size: float | None = None,
+        initial_weights: Any = None,
+        n_actions: int | None = None,
+    ) -> None:
+        super().__init__(
+            features, gamma=gamma, lam=lam, step_size=step_size, initial_weights=initial_weights, n_actions=n_actions
+        )
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return True
+
+    def _backup(self, data: Transitions, policy: Policy | None) -> Backup:
+        if policy is not None:
+            return super()._backup(data, policy)
+        assert data.action is not None and self.n_actions is not None
+        chosen = torch.nn.functional.one_hot(data.action.roll(-1), self.n_actions).double()
+        return Backup.toward(data, chosen * data.continues[:, None], gamma=self.gamma, lam=self.lam)  # zeros: greedy
