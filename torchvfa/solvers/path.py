@@ -1,20 +1,26 @@
 """The homotopy: the solutions of b − Ax ∈ penalty·∂‖x‖₁ as the penalty falls."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from torchvfa.inputs import as_vector, check_count, check_number
-from torchvfa.solvers.solution import Path, Solution, SolverError, Status
-from torchvfa.solvers.system import System, per_feature, with_ridge
+from torchvfa.inputs import as_vector, check_callable, check_count, check_number
+from torchvfa.solvers.derived import join_signs, per_feature, split_signs, with_ridge
+from torchvfa.solvers.problem import MARGINS, TOLERANCE, Outcome, Problem, step_limit, violations
+from torchvfa.solvers.pursuit import select
+from torchvfa.solvers.settle import settle
+from torchvfa.solvers.solution import Path, Status, deliver
+from torchvfa.solvers.system import System
+from torchvfa.solvers.tracing import StopRule, Trace, trace_on_working_set, trace_whole
+from torchvfa.solvers.walk import Knot, Limits, tabulate
+from torchvfa.solvers.working_set import is_small
 
-StopRule = Callable[[Tensor, Tensor], float | None]
 
 
-@torch.no_grad()
 def homotopy(
     system: System,
     penalty: float,
@@ -40,116 +46,113 @@ def homotopy(
         retire_at: ``(k,)``. A weight that reaches its entry keeps that value for the rest of the path, and is exempt
             from the optimality conditions. Zero entries mean never.
     """
-    system = with_ridge(system, ridge)
-    penalty, b, k = check_number("penalty", penalty, 0), system.vector, len(system)
-    factors = per_feature("factors", factors, system)
-    limit = k if max_features is None else check_count("max_features", max_features, 0)
-    retire_at = torch.zeros_like(b) if retire_at is None else as_vector("retire_at", retire_at, length=k, dtype=b.dtype)
-    x, signs, index = _unpenalised_fit(system, factors), torch.zeros_like(b), torch.arange(k, device=b.device)
-    retired, blocked = torch.zeros_like(b, dtype=torch.bool), torch.zeros_like(b, dtype=torch.bool)
-    level, status, steps = max(max_penalty(system, factors=factors), penalty), Status.MAX_STEPS, 0
-    active, correlation, way = x.nonzero()[:, 0].tolist(), system.correlation(x), 1
-    columns, delta, drift = system.columns(index[active]), torch.zeros_like(b), torch.zeros_like(b)
-    levels, knots = [level], [x]
-    for _ in range(max_steps or 50 * k + 100):
-        up, down = way * factors - drift, way * factors + drift
-        lengths = torch.stack(
-            [
-                (level * factors - correlation) / up,
-                (level * factors + correlation) / down,
-                -x / delta,
-                (retire_at - x) / delta,
-            ]
-        )
-        free = (signs == 0) & ~retired & ~blocked & (factors > 0)
-        possible = torch.stack(
-            [
-                free & (up > 1e-9 * factors),
-                free & (down > 1e-9 * factors),
-                signs * delta < 0,
-                (signs * delta > 0) & (signs * retire_at > 0),
-            ]
-        )
-        length, event = lengths.clamp_min(0).where(possible, math.inf).view(-1).min(0)
-        step, (kind, j) = min(float(length), level - penalty if way > 0 else math.inf), divmod(int(event), k)
-        if step == math.inf:
-            status = Status.RAY
-            break
-        share = stop(x, x + step * delta) if stop and step > 0 else None
-        done = way > 0 and step >= level - penalty - 1e-13 * levels[0]
-        step *= 1 if share is None else share
-        x, correlation, level = x + step * delta, correlation - step * drift, level - way * step
-        level = penalty if done and share is None else level
-        if step > 0:
-            levels, knots = [*levels, level], [*knots, x]
-        if done or share is not None or (kind < 2 and len(active) >= limit):
-            status = Status.SOLVED if done and share is None else Status.STOPPED
-            break
-        sign = 1 - 2 * kind if kind < 2 else float(signs[j])
-        if kind < 2:
-            grown = torch.cat([columns, system.columns(index[j : j + 1])], 1)
-            if torch.linalg.cond(grown[[*active, j]]) > 1e11:
-                blocked[j] = True
-                continue
-            active, columns, signs[j] = [*active, j], grown, sign
-        else:
-            columns = columns[:, [i for i, feature in enumerate(active) if feature != j]]
-            active.remove(j)
-            signs[j], x[j], retired[j] = 0, retire_at[j] if kind == 3 else 0, kind == 3
-            blocked[:] = False
-        steps, delta = steps + 1, torch.zeros_like(b)
-        delta[active] = torch.linalg.solve(columns[active], (signs * factors)[active])
-        drift = columns @ delta[active]
-        if not system.symmetric:
-            way = 1 if (sign * delta[j] if kind < 2 else sign * drift[j] - factors[j]) >= 0 else -1
-            delta, drift = way * delta, way * drift
-    correlation, bound = system.correlation(x), level * factors
-    violation = torch.where(x != 0, (correlation - bound * x.sign()).abs(), (correlation.abs() - bound).clamp_min(0))
-    residual = float(violation.masked_fill(retired, 0).max()) / (float(b.abs().max()) or 1)
-    weights = torch.stack(knots)
-    features = weights.any(0).nonzero()[:, 0]
-    status = status if residual < 1e-5 else Status.INACCURATE
-    solution = Path(x, steps, residual, status, level, b.new_tensor(levels), features, weights[:, features])
-    if solution.status not in (Status.SOLVED, Status.STOPPED):
-        raise SolverError(solution)
-    return solution
+    with torch.inference_mode():
+        options = L1Options.check(system, penalty, factors, ridge, max_features, max_steps)
+        if retire_at is not None:
+            device = system.vector.device
+            retire_at = as_vector("retire_at", retire_at, length=len(system), dtype=torch.float64, device=device)
+        path = follow_path(options, stop if stop is None else check_callable("stop", stop), retire_at)
+    return deliver(path)
 
 
-def complementary(
-    system: System,
-    penalty: float,
-    *,
-    start: Any = None,
-    factors: Any = 1.0,
-    ridge: Any = 0.0,
-    max_features: int | None = None,
-    max_steps: int | None = None,
-) -> Solution:
-    """Solve b − Ax ∈ penalty·∂‖x‖₁ at one penalty, by the fastest route.
-
-    Args:
-        start: The ``x`` of an earlier solution, of any system with the same features and at any penalty.
-        system, penalty, factors, ridge, max_features, max_steps: As for `homotopy`.
-    """
-    if start is not None:
-        as_vector("start", start, length=len(system))
-    return homotopy(system, penalty, factors=factors, ridge=ridge, max_features=max_features, max_steps=max_steps)
-
-
-def lasso(X: Any, y: Any, alpha: float) -> Tensor:
-    """The w that minimises ‖y − Xw‖²/2n + alpha·‖w‖₁: the ``coef_`` of scikit-learn's ``Lasso``, with no intercept."""
-    return complementary(System.regression(X, y), check_number("alpha", alpha, 0)).x
-
-
+@torch.inference_mode()
 def max_penalty(system: System, *, factors: Any = 1.0, ridge: Any = 0.0) -> float:
     """The penalty at which the path starts: from there up, no penalised feature is active."""
-    system = with_ridge(system, ridge)
-    factors = per_feature("factors", factors, system)
-    return float((system.correlation(_unpenalised_fit(system, factors)).abs() / factors).where(factors > 0, 0).max())
+    return L1Options.check(system, 0, factors, ridge, None, None).origin()[1]
 
 
-def _unpenalised_fit(system: System, factors: Tensor) -> Tensor:
-    x, free = torch.zeros_like(system.vector), (factors == 0).nonzero()[:, 0]
-    if len(free):
-        x[free] = torch.linalg.pinv(system.block(free, free)) @ system.vector[free]
-    return x
+@dataclass(frozen=True)
+class L1Options:
+    """The checked arguments that the L1 solvers share. The ridge term is part of ``system``."""
+
+    system: System
+    penalty: float
+    factors: Tensor
+    limits: Limits
+
+    @classmethod
+    def check(cls, system: System, penalty: Any, factors: Any, ridge: Any, max_features: Any, max_steps: Any) -> Self:
+        system = with_ridge(system, ridge)
+        if system.vector.ndim != 1:
+            raise ValueError(f"Only omp takes several targets at once, and this system has {system.vector.shape[1]}.")
+        return cls(
+            system,
+            check_number("penalty", penalty, 0),
+            per_feature("factors", factors, system),
+            Limits(
+                step_limit(max_steps, system),
+                math.inf if max_features is None else check_count("max_features", max_features, 0),
+            ),
+        )
+
+    def problem(self, margin: float) -> Problem:
+        """The problem at ``penalty``."""
+        return Problem.l1(self.system, self.penalty * self.factors, margin)
+
+    def origin(self) -> tuple[Tensor, float]:
+        """Where the path starts: the fit of the unpenalised features, and the least penalty that admits no other."""
+        system, free = self.system, (self.factors == 0).nonzero()[:, 0]
+        x, correlation = torch.zeros_like(system.vector), system.vector
+        if len(free):
+            x[free] = select(System(system.block(free, free), system.vector[free])).x
+            correlation = system.correlation(x).index_fill_(0, free, 0)
+        return x, float((correlation / self.factors).nan_to_num_(0).abs_().max())
+
+
+def follow_path(options: L1Options, stop: StopRule | None = None, retire_at: Tensor | None = None) -> Path:
+    """The path, or as much of it as was found. If rounding defeats the first margins, it tries wider ones."""
+    (x, top), cover = options.origin(), torch.cat([options.factors] * 2)
+    ceiling = None if retire_at is None else torch.threshold(split_signs(retire_at), 0, math.inf)
+    plain = stop is None and ceiling is None
+    for margin in MARGINS:
+        problem = options.problem(margin)
+        start = Knot.start(problem, cover, split_signs(x), max(top - options.penalty, 0))
+        if plain and not is_small(problem.system):
+            trace = trace_on_working_set(problem, cover, start, options.limits)
+        else:
+            trace = trace_whole(problem, cover, start, options.limits, stop, ceiling)
+        if plain and trace.status is Status.SOLVED and options.penalty < 1e3 * start.goal:
+            trace = _admit_faint_features(trace, problem, options.limits)
+        path = _as_path(trace, problem, cover, options.penalty)
+        if path.status.ok or path.status is Status.MAX_STEPS:
+            break
+    return path
+
+
+def _admit_faint_features(trace: Trace, problem: Problem, limits: Limits) -> Trace:
+    """Features many orders of magnitude smaller than the rest enter after the last knot that a walk can resolve."""
+    if (violations(trace.z, problem.slack(trace.z)) <= TOLERANCE * problem.unit).all():
+        return trace
+    outcome = settle(problem, trace.z, limits)
+    if problem.judge(outcome)[1] is not Status.SOLVED or outcome.z.count_nonzero() > limits.active:
+        return trace
+    last = Knot.start(problem, problem.unit, outcome.z, 0)
+    return trace._replace(knots=[*trace.knots, last], z=outcome.z, steps=trace.steps + outcome.steps)
+
+
+def _as_path(trace: Trace, problem: Problem, cover: Tensor, penalty: float) -> Path:
+    """Certify the end of a trace, and turn its knots into signed weights."""
+    (levels, variables, values), k, x = tabulate(trace.knots), len(cover) // 2, join_signs(trace.z)
+    levels[-1] = level = 0.0 if trace.status is Status.SOLVED else float(levels[-1])
+    slack = problem.slack(trace.z).add_(cover, alpha=level)
+    features, places = (variables % k).unique(return_inverse=True)
+    weights = values.new_zeros(len(values), len(features)).index_add_(1, places, values.where(variables < k, -values))
+    for variable, knot in trace.frozen.items():
+        weights[knot:, features == variable % k] = x[variable % k]
+        slack[variable % k :: k] = 0
+    levels, weights = _merge_ties(levels, weights, problem.unit[features])
+    weights[-1] = x[features]
+    residual, status = problem.judge(Outcome(trace.z, slack, trace.steps, trace.status))
+    return Path(x, trace.steps, residual, status, penalty + level, levels.add_(penalty), features, weights)
+
+
+def _merge_ties(levels: Tensor, weights: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
+    """Make one knot of those that only the margins keep apart. A weight that is zero at any of them is zero there."""
+    effects = weights * units
+    moves = torch.linalg.vector_norm(effects.diff(dim=0), dim=1)
+    apart = (moves > 1e-9 * torch.linalg.vector_norm(effects[-1])) | (levels.diff().abs_() > 3e-11 * levels[0])
+    apart[-1:] = True
+    first = pad(apart, (1, 0), value=True)
+    merged, (knots, features) = weights[first], (weights == 0).nonzero().T
+    merged[first.cumsum(0)[knots] - 1, features] = 0
+    return levels[first], merged

@@ -1,21 +1,29 @@
 """Orthogonal matching pursuit: greedy selection of features, with a refit after each."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchvfa.inputs import as_indices, check_choice, check_count, check_number
-from torchvfa.solvers.solution import Pursuit, SolverError, Status
-from torchvfa.solvers.system import System, with_ridge
+from torchvfa.solvers.derived import with_ridge
+from torchvfa.solvers.problem import TOLERANCE
+from torchvfa.solvers.selection import Selection
+from torchvfa.solvers.solution import Pursuit, Status, deliver
+from torchvfa.solvers.system import System
+from torchvfa.solvers.working_set import is_small
+
+P = dict(pool=640, ahead=64, log=0, cut=0.5)
 
 
-@torch.no_grad()
 def omp(
     system: System,
     *,
     max_features: int | None = None,
     score: str = "own",
-    forced: Any = (),
+    forced: Any = None,
     min_gain: float = 0.0,
     ridge: Any = 0.0,
 ) -> Pursuit:
@@ -30,45 +38,77 @@ def omp(
         min_gain: Stop before a feature that gains no more than this.
         ridge: A number, or ``(k,)``, added to the diagonal of A.
     """
-    system = with_ridge(system, ridge)
-    k, b = len(system), system.vector.reshape(len(system), -1)
-    limit = k if max_features is None else check_count("max_features", max_features, 0)
-    min_gain = check_number("min_gain", min_gain, 0)
-    if check_choice("score", score, ("own", "projected")) == "projected" and not system.symmetric:
-        raise ValueError('score="projected" needs a symmetric system.')
-    queue = as_indices("forced", forced, below=k).tolist()
-    own = system.norms().square()
-    left, correlation, free = own.clone(), b.clone(), own > 0
-    floor = 1e-24 * float((b.square().sum(1) / own).where(free, 0).max())
-    order: list[int] = []
-    gains: list[float] = []
-    fits, columns = [b[:0]], b.new_zeros(k, 0)
-    while len(order) < limit:
-        scores = (correlation.square().sum(1) / (own if score == "own" else left)).where(free, 0)
-        is_forced = bool(queue)
-        j = queue.pop(0) if queue else int(scores.argmax())
-        if not is_forced and scores[j] <= floor:
-            break
-        column = system.columns(torch.tensor([j], device=b.device))
-        rest = (column - columns @ torch.linalg.solve(columns[order], column[order]))[:, 0]
-        free[j] = False
-        if rest[j].abs() <= 1e-11 * own[j]:
-            continue
-        gain = float(correlation[j].square().sum() / (rest[j].abs() if system.symmetric else own[j]))
-        if not is_forced and gain <= min_gain:
-            break
-        order, gains, columns = [*order, j], [*gains, gain], torch.cat([columns, column], 1)
-        fits.append(torch.linalg.solve(columns[order], b[order]))
-        correlation, left = b - columns @ fits[-1], left - rest.square() / rest[j]
-        free &= left > 1e-11 * own if system.symmetric else True
-    weights = b.new_zeros(len(fits), len(order), b.shape[1])
-    for size, fit in enumerate(fits):
-        weights[size, :size] = fit
-    index, weights = torch.tensor(order, dtype=torch.long, device=b.device), weights.squeeze(2)
-    x = torch.zeros_like(system.vector).index_copy_(0, index, weights[-1])
-    residual = float(system.correlation(x)[index].abs().max() / (b.abs().max() or 1)) if order else 0.0
-    status = Status.INACCURATE if residual > 1e-6 else Status.STOPPED if len(order) == limit < k else Status.SOLVED
-    solution = Pursuit(x, len(order), residual, status, 0.0, index, b.new_tensor(gains), weights)
-    if status is Status.INACCURATE:
-        raise SolverError(solution)
-    return solution
+    with torch.inference_mode():
+        system = with_ridge(system, ridge)
+        projected = check_choice("score", score, ("own", "projected")) == "projected"
+        if projected and not system.symmetric:
+            raise ValueError('score="projected" needs a symmetric system.')
+        pursuit = select(
+            system,
+            size=math.inf if max_features is None else check_count("max_features", max_features, 0),
+            projected=projected,
+            forced=() if forced is None else as_indices("forced", forced, below=len(system)).tolist(),
+            min_gain=check_number("min_gain", min_gain, 0),
+        )
+    return deliver(pursuit)
+
+
+def select(
+    system: System, *, size: float = math.inf, projected: bool = False, forced: Sequence[int] = (), min_gain: float = 0
+) -> Pursuit:
+    """`omp`, for checked arguments."""
+    selection = Selection(system, projected)
+    column = system.column if is_small(system) else _Prefetcher(system, selection, forced, size, min_gain)
+    for feature in dict.fromkeys(forced):
+        if len(selection.order) < size:
+            selection.offer(feature, column(feature), -math.inf)
+    selection.extend(column, size, min_gain)
+    return _certify(system, selection)
+
+
+def _certify(system: System, selection: Selection) -> Pursuit:
+    """The nested fits, up to the last that solves its equations to the tolerance: later ones fit only rounding."""
+    b, size = system.vector, len(selection.order)
+    order = torch.tensor(selection.order, dtype=torch.long, device=b.device)
+    fits, residual = b.new_zeros(1, 0, *b.shape[1:]), 0.0
+    if size:
+        block, targets = system.block(order, order), b[order].view(size, -1)
+        fits = selection.nested_fits(order, block, targets)
+        errors = (fits[1:].mT @ block.T - targets.T).abs_().amax(1).tril_().amax(1).tolist()
+        scale = float(b.abs().max()) or 1
+        size = next((place for place, error in enumerate(errors) if not error <= TOLERANCE * scale), size)
+        fits, residual = fits[: size + 1, :size].squeeze(2), errors[size - 1] / scale if size else 0.0
+    x = torch.zeros_like(b).index_copy_(0, order[:size], fits[-1])
+    status = Status.SOLVED if selection.best is None and size == len(order) else Status.STOPPED
+    return Pursuit(x, size, residual, status, 0.0, order[:size], b.new_tensor(selection.gains[:size]), fits)
+
+
+class _Prefetcher:
+    """Columns of A, fetched in blocks. On a miss it rehearses the next choices on the best-scoring features alone."""
+
+    def __init__(self, system: System, selection: Selection, forced: Sequence[int], size: float, min_gain: float):
+        self._system, self._selection, self._size, self._min_gain = system, selection, size, min_gain
+        self._columns: dict[int, Tensor] = {}
+        if forced:
+            self._fetch(list(forced))
+
+    def __call__(self, feature: int) -> Tensor:
+        if feature not in self._columns:
+            self._fetch([feature, *self._rehearse()])
+        return self._columns.pop(feature)
+
+    def _rehearse(self) -> list[int]:
+        selection, chosen = self._selection, len(self._selection.order)
+        best = selection.scores.topk(min(P["pool"], len(self._system)))
+        pool = best.indices[best.values > 0].sort().values
+        index = torch.cat([pool.new_tensor(selection.order), pool])
+        rehearsal = selection.restricted(index)
+        rehearsal.floor = max(rehearsal.floor, P['cut'] * float(best.values[-1]))
+        rehearsal.extend(self._system.restricted(index).column, min(chosen + P["ahead"], self._size), self._min_gain)
+        return index[rehearsal.order[chosen:]].tolist()
+
+    def _fetch(self, features: list[int]) -> None:
+        missing = sorted(set(features) - self._columns.keys())
+        if P["log"]: print((len(self._selection.order), len(missing)), end="")
+        columns = self._system.columns(torch.tensor(missing, device=self._system.vector.device))
+        self._columns.update(zip(missing, columns.T, strict=True))

@@ -1,7 +1,8 @@
 """What a solver returns, and what it raises."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +16,13 @@ class Status(enum.Enum):
     SOLVED = "Solved."
     STOPPED = "Stopped early, as asked."
     RAY = "The path runs off to infinity, so there may be no solution. Raise the penalty, or add a ridge term."
-    MAX_STEPS = "The solver ran out of steps. Raise the penalty, or add a ridge term."
-    INACCURATE = "The answer failed its optimality check. Raise the penalty, or add a ridge term."
+    MAX_STEPS = "The solver ran out of steps. Raise max_steps or the penalty, or add a ridge term."
+    INACCURATE = "The active features are too nearly dependent for float64. Raise the penalty, or add a ridge term."
+
+    @property
+    def ok(self) -> bool:
+        """Whether a solver returns, and does not raise, with this status."""
+        return self in (Status.SOLVED, Status.STOPPED)
 
 
 @dataclass(frozen=True)
@@ -90,3 +96,17 @@ class SolverError(RuntimeError):
     def __init__(self, solution: Solution) -> None:
         super().__init__(f"{solution.status.value} Relative residual: {solution.residual:.1e}.")
         self.solution = solution
+
+    def __reduce__(self) -> tuple[type, tuple[Solution]]:
+        return type(self), (self.solution,)
+
+
+_Answer = TypeVar("_Answer", bound=Solution)
+
+
+def deliver(solution: _Answer) -> _Answer:
+    """Return or raise an answer that was computed in inference mode, with ordinary tensors in it."""
+    solution = replace(solution, **{name: part.clone() for name, part in vars(solution).items() if torch.is_tensor(part)})
+    if not solution.status.ok:
+        raise SolverError(solution)
+    return solution

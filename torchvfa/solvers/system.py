@@ -1,16 +1,22 @@
 """The linear system A·x = b that every solver works on."""
 
-import warnings
+import math
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchvfa.inputs import as_matrix, as_tensor, as_vector, check_entries, check_finite
+from torchvfa.solvers.features import Features, as_features, features_of, inner_products
+
+_SKETCH_STRIDE = 14
 
 
 class System:
     """A square matrix A and a vector b, in float64. The constructors from features never form A.
+
+    A system refers to the arrays that it was given, so they must not change while it is in use.
 
     To give A a structure of your own, subclass this, set ``vector`` in place of calling ``__init__``, and write
     `columns`, `product` and `norms`. Overriding `block` makes the solvers faster when k is large.
@@ -21,135 +27,173 @@ class System:
 
     Attributes:
         vector: b.
-        symmetric: Whether A is known to be symmetric.
+        column_cost: How many numbers are read to compute one column of A. Solvers fetch cheap columns one at a time,
+            and dear ones in blocks.
     """
 
     vector: Tensor
-    symmetric: bool = False
+    column_cost: float = math.inf
+    _matrix: Tensor | None = None
 
     def __init__(self, matrix: Any, vector: Any) -> None:
-        matrix = _as_factor("matrix", matrix)
+        matrix = as_matrix("matrix", matrix, dtype=torch.float64).detach()
         if matrix.shape[0] != matrix.shape[1]:
             raise ValueError(f"matrix must be square, got shape {tuple(matrix.shape)}.")
-        self._matrix = matrix.to_dense()
-        self.vector = _as_targets("vector", vector, matrix)
-        norms = self.norms()
-        self.symmetric = bool(((self._matrix - self._matrix.T).abs_() <= 1e-13 * norms[:, None] * norms).all())
+        self.vector = _as_targets("vector", vector, len(matrix), matrix.device)
+        self._matrix, self.column_cost = matrix.to_dense(), 0
 
     @staticmethod
     def factored(left: Any, right: Any, target: Any) -> "System":
         """A = LᵀR/n and b = Lᵀy/n, for dense or sparse ``(n, k)`` factors and an ``(n,)`` or ``(n, m)`` target."""
-        first = _as_factor("left", left)
-        second = first if right is left else _as_factor("right", right, like=first)
-        return _Factored(first, second, _as_targets("target", target, first))
+        first, norms = as_features("left", left)
+        second = first if right is left else as_features("right", right, first)[0]
+        return _Factored(first, second, _project("target", target, first), norms)
 
     @staticmethod
     def regression(features: Any, target: Any) -> "System":
         """A = ΦᵀΦ/n and b = Φᵀy/n, so that a penalty is scikit-learn's ``alpha``."""
-        phi = _as_factor("features", features)
-        return _Factored(phi, phi, _as_targets("target", target, phi))
+        phi, norms = as_features("features", features)
+        return _Factored(phi, phi, _project("target", target, phi), norms)
 
     @staticmethod
     def td(features: Any, next_features: Any, reward: Any, discount: Any) -> "System":
         """A = Φᵀ(Φ − γΦ′)/n and b = Φᵀr/n. ``discount`` is a float, or ``(n,)`` with zeros at terminations."""
-        phi = _as_factor("features", features)
-        next_phi = _as_factor("next_features", next_features, like=phi)
-        gamma = as_tensor("discount", discount, dtype=torch.float64, device=phi.device).detach()
-        gamma = as_vector("discount", gamma.expand(len(phi)) if gamma.ndim == 0 else gamma, length=len(phi))
+        phi, norms = as_features("features", features)
+        next_phi, _ = as_features("next_features", next_features, phi)
+        gamma = as_tensor("discount", discount, dtype=torch.float64, device=norms.device).detach()
+        gamma = as_vector("discount", gamma.expand(phi.n) if gamma.ndim == 0 else gamma, length=phi.n)
         check_entries("discount", gamma, (gamma >= 0) & (gamma <= 1), "numbers in [0, 1]")
-        difference = next_phi * -gamma[:, None] + phi if phi.is_sparse else phi + next_phi * -gamma[:, None]
-        return _Factored(phi, difference, _as_targets("reward", reward, phi))
+        return _Factored(phi, _Differences(phi, next_phi, gamma), _project("reward", reward, phi), norms)
 
     def __len__(self) -> int:
-        return len(self.vector)
+        return self.vector.shape[0]
+
+    @cached_property
+    def symmetric(self) -> bool:
+        """Whether A is known to be symmetric. A subclass may set it."""
+        if self._matrix is None:
+            return False
+        norms = self.norms()
+        return bool(((self._matrix - self._matrix.T).abs_() <= torch.outer(1e-13 * norms, norms)).all())
 
     def columns(self, index: Tensor) -> Tensor:
         """The dense ``(k, m)`` columns of A at an ``(m,)`` int64 ``index``."""
-        return self._matrix[:, index]
+        return self._given[:, index]
+
+    def column(self, feature: int) -> Tensor:
+        """One ``(k,)`` column of A. Callers do not write to it."""
+        if self._matrix is None:
+            return self.columns(torch.tensor([feature], device=self.vector.device))[:, 0]
+        return self._matrix[:, feature]
 
     def block(self, rows: Tensor, columns: Tensor) -> Tensor:
         """The dense part of A where int64 ``rows`` and ``columns`` meet."""
-        return self.columns(columns)[rows]
+        return self.columns(columns)[rows] if self._matrix is None else self._matrix[rows[:, None], columns]
+
+    def restricted(self, index: Tensor) -> "System":
+        """The system on the features at ``index`` alone."""
+        return System(self.block(index, index), self.vector[index])
 
     def product(self, x: Tensor) -> Tensor:
         """A·x, for x of shape ``(k, m)``."""
-        return self._matrix @ x
+        return self._given @ x
+
+    def sketch(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A·x to within a bound, for many ``(k, m)`` points along a path.
+
+        Returns:
+            ``(m, r)`` weights and ``(r, k)`` vectors whose product is near (A·x)ᵀ, and ``(m,)`` radii. Entry (i, j) is
+            off by at most radius i times norm j.
+        """
+        return torch.eye(x.shape[1]).to(x), self.product(x).T, x.new_zeros(x.shape[1])
 
     def norms(self) -> Tensor:
         """``(k,)``: each feature's root mean square, or √|Aⱼⱼ| given only A."""
-        return self._matrix.diagonal().abs().sqrt()
+        return self._given.diagonal().abs().sqrt()
 
     def correlation(self, x: Tensor) -> Tensor:
         """b − A·x, for x shaped like b."""
         return self.vector - self.product(x.reshape(len(self), -1)).reshape(x.shape)
 
+    @property
+    def _given(self) -> Tensor:
+        if self._matrix is None:
+            raise NotImplementedError(f"{type(self).__name__} must define columns, product and norms.")
+        return self._matrix
+
+
+class _Differences:
+    """Φ − γΦ′, computed only for the features that are asked for."""
+
+    def __init__(self, features: Features, next_features: Features, discount: Tensor) -> None:
+        self._features, self._next_features, self._discount = features, next_features, discount
+
+    def take(self, index: Tensor) -> Tensor:
+        now, later = self._features.take(index), self._next_features.take(index) * -self._discount
+        return later + now if now.is_sparse else now + later  # torch adds sparse to dense, but not the reverse
+
+    def one(self, feature: int) -> Tensor:
+        return self._features.one(feature).addcmul(self._next_features.one(feature), self._discount, value=-1)
+
 
 class _Factored(System):
     """A = LᵀR/n."""
 
-    def __init__(self, left: Tensor, right: Tensor, target: Tensor) -> None:
-        self._left, self._right, self.symmetric = left, right, left is right
-        self.vector = left.t() @ target / len(left)
+    def __init__(self, left: Features, right: Features | _Differences, vector: Tensor, norms: Tensor) -> None:
+        self._left, self._right, self.vector, self._norms = left, right, vector, norms
+        self.symmetric, self.column_cost = left is right, left.entries
 
     def columns(self, index: Tensor) -> Tensor:
-        return self._left.t() @ self._right.index_select(1, index).to_dense() / len(self._left)
+        return self._correlate(self._right.take(index).to_dense())
 
-    def product(self, x: Tensor) -> Tensor:
-        return self._left.t() @ (self._right @ x) / len(self._left)
-
-    def norms(self) -> Tensor:
-        return (self._left.square().sum(0).to_dense() / len(self._left)).sqrt()
-
-
-class Ridged(System):
-    """Another system, with ``(k,)`` numbers added to the diagonal of A."""
-
-    def __init__(self, system: System, ridge: Tensor) -> None:
-        self._system, self._ridge, self.vector, self.symmetric = system, ridge, system.vector, system.symmetric
-
-    def columns(self, index: Tensor) -> Tensor:
-        places = index, torch.arange(len(index), device=index.device)
-        return self._system.columns(index).index_put(places, self._ridge[index], accumulate=True)
+    def column(self, feature: int) -> Tensor:
+        return self._left.mean_products(self._right.one(feature))
 
     def block(self, rows: Tensor, columns: Tensor) -> Tensor:
-        return self._system.block(rows, columns) + (rows[:, None] == columns) * self._ridge[columns]
+        left = self._left.take(rows)
+        right = left if self.symmetric and rows is columns else self._right.take(columns)
+        return inner_products(right, left).div_(self._left.n).T
+
+    def restricted(self, index: Tensor) -> System:
+        left = features_of(self._left.take(index).t())
+        right = left if self.symmetric else features_of(self._right.take(index).t())
+        return _Factored(left, right, self.vector[index], self._norms[index])
 
     def product(self, x: Tensor) -> Tensor:
-        return self._system.product(x) + self._ridge[:, None] * x
+        signals = self._signals(x)
+        return torch.zeros_like(x) if signals is None else self._correlate(signals)
+
+    def sketch(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        signals = self._signals(x) if x.shape[1] * self._left.n <= self.column_cost else None
+        if signals is None:
+            return super().sketch(x)
+        # Every R·x is close to the span of a few of them, and Cauchy-Schwarz bounds the effect of what is left.
+        span = torch.linalg.qr(signals.flip(0)[::_SKETCH_STRIDE].T).Q.T
+        mix = signals @ span.T
+        left_over = torch.linalg.vector_norm(signals.addmm_(mix, span, alpha=-1), dim=1)
+        return mix, self._correlate(span).T, left_over / math.sqrt(self._left.n)
 
     def norms(self) -> Tensor:
-        return self._system.norms().hypot(self._ridge.sqrt())
+        return self._norms
+
+    def _signals(self, x: Tensor) -> Tensor | None:
+        """(R·x)ᵀ, or None if x is zero."""
+        support = x.any(1).nonzero()[:, 0]
+        return x[support].T @ self._right.take(support) if len(support) else None
+
+    def _correlate(self, signals: Tensor) -> Tensor:
+        return self._left.correlate(signals / self._left.n).T
 
 
-def with_ridge(system: System, ridge: Any) -> System:
-    """Check a solver's ``system`` and ``ridge`` arguments, and join them."""
-    if not isinstance(system, System):
-        raise TypeError(f"system must be a System, such as System.regression(X, y), got {type(system).__name__}.")
-    if isinstance(ridge, int | float) and ridge == 0:
-        return system
-    return Ridged(system, per_feature("ridge", ridge, system))
+def _project(name: str, value: Any, features: Features) -> Tensor:
+    """Φᵀy/n."""
+    targets = _as_targets(name, value, features.n, features.rows.device)
+    return features.mean_products(targets) if targets.ndim == 1 else features.correlate(targets.T / features.n).T
 
 
-def per_feature(name: str, value: Any, system: System) -> Tensor:
-    """Convert one non-negative number, or one for each feature, to ``(k,)``."""
-    values = as_tensor(name, value, dtype=torch.float64, device=system.vector.device).detach()
-    values = as_vector(name, values.expand(len(system)) if values.ndim == 0 else values, length=len(system))
-    check_entries(name, values, values >= 0, "non-negative numbers")
-    return values
-
-
-def _as_factor(name: str, value: Any, like: Tensor | None = None) -> Tensor:
-    (rows, columns), device = ((None, None), None) if like is None else (like.shape, like.device)
-    matrix = as_matrix(name, value, rows=rows, columns=columns, dtype=torch.float64, device=device).detach()
-    if matrix.layout == torch.strided and (like is None or not like.is_sparse):
-        return matrix
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return matrix.to_sparse_coo().coalesce()
-
-
-def _as_targets(name: str, value: Any, like: Tensor) -> Tensor:
+def _as_targets(name: str, value: Any, length: int, device: torch.device) -> Tensor:
     """``(n,)``, or ``(n, m)`` for m above one."""
-    targets = as_tensor(name, value, dtype=torch.float64, device=like.device).detach().to_dense()
-    if targets.ndim == 2 and len(targets) == len(like) and targets.shape[1] > 1:
+    targets = as_tensor(name, value, dtype=torch.float64, device=device).detach().to_dense()
+    if targets.ndim == 2 and len(targets) == length and targets.shape[1] > 1:
         return check_finite(name, targets)
-    return as_vector(name, targets, length=len(like))
+    return as_vector(name, targets, length=length)

@@ -1,0 +1,100 @@
+"""Feature matrices, dense or sparse, behind the few operations that a system asks of them."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.inputs import as_matrix, as_tensor
+
+_CACHED_ENTRIES = 2**17  # what stays in a core's cache between two operations
+
+
+class Features:
+    """A dense ``(n, k)`` matrix Φ. It holds the caller's tensor, not a copy.
+
+    Attributes:
+        rows: Φᵀ, a feature in each row.
+        entries: How many numbers a pass over Φ reads.
+    """
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.rows, self.entries = matrix.T, matrix.numel()
+        self.n, self.k = matrix.shape
+        self._multiplier, self._zero = self.rows, matrix.new_zeros(self.k)
+
+    def take(self, index: Tensor) -> Tensor:
+        """``(m, n)``: the features at ``index``, sparse if Φ is."""
+        return self.rows.index_select(0, index)
+
+    def one(self, feature: int) -> Tensor:
+        """``(n,)``: one feature, dense."""
+        return self.rows[feature]
+
+    def correlate(self, signals: Tensor) -> Tensor:
+        """``(m, k)``: the inner products of dense ``(m, n)`` signals with every feature."""
+        return signals @ self.rows.T  # several times faster than the transposed product
+
+    def mean_products(self, signal: Tensor) -> Tensor:
+        """``(k,)``: `correlate` for one ``(n,)`` signal, divided by n, in a single operation."""
+        return torch.addmv(self._zero, self._multiplier, signal, beta=0, alpha=1 / self.n)
+
+    def squares(self) -> Tensor:
+        """``(k,)``: each feature's sum of squares."""
+        if self.rows.is_contiguous() or self.entries <= _CACHED_ENTRIES or not self.rows.is_cpu:
+            return torch.linalg.vector_norm(self.rows, dim=1).square_()
+        # On a CPU, a norm across rows is four times slower than this.
+        chunks = self.rows.T.split(math.ceil(_CACHED_ENTRIES / self.k))
+        total = torch.zeros_like(chunks[0])
+        for chunk in chunks:
+            total[: len(chunk)].addcmul_(chunk, chunk)
+        return total.sum(0)
+
+
+class SparseFeatures(Features):
+    """A sparse ``(n, k)`` matrix Φ, in two layouts: one selects features quickly, the other multiplies quickly."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.rows = matrix.to_sparse_coo().t().coalesce()
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch calls this layout a beta
+            self._multiplier = self.rows.to_sparse_csr()
+        self.n, self.k = matrix.shape
+        self._zero = self.rows.values().new_zeros(self.k)
+        self.entries = 8 * len(self.rows.values()) + self.n + self.k  # a sparse entry costs about eight dense ones
+
+    def one(self, feature: int) -> Tensor:
+        return self.take(torch.tensor([feature], device=self.rows.device)).to_dense()[0]
+
+    def correlate(self, signals: Tensor) -> Tensor:
+        return (self._multiplier @ signals.T.contiguous()).T
+
+    def squares(self) -> Tensor:
+        values = self.rows.values()
+        return values.new_zeros(self.k).index_add_(0, self.rows.indices()[0], values.square())
+
+
+def features_of(matrix: Tensor) -> Features:
+    """Wrap an ``(n, k)`` tensor of any layout."""
+    return Features(matrix) if matrix.layout == torch.strided else SparseFeatures(matrix)
+
+
+def as_features(name: str, value: Any, like: Features | None = None) -> tuple[Features, Tensor]:
+    """Convert and check a matrix, shaped and placed as ``like``. Also returns each feature's root mean square."""
+    matrix = as_tensor(name, value, dtype=torch.float64, device=like.rows.device if like else None).detach()
+    rows, columns = (like.n, like.k) if like else (None, None)
+    if matrix.ndim != 2 or 0 in matrix.shape or (like and matrix.shape != (rows, columns)):
+        matrix = as_matrix(name, matrix, rows=rows, columns=columns)
+    features = features_of(matrix)
+    squares = features.squares()
+    if not math.isfinite(squares.sum()):  # so that one pass both measures and checks the features
+        as_matrix(name, matrix)
+        raise ValueError(f"{name} holds numbers too large to square in float64. Rescale it.")
+    return features, squares.div_(features.n).sqrt_()
+
+
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """The dense matrix of inner products between the rows of two matrices, either of which may be sparse."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # as above
+        return (left @ right.t()).to_dense()

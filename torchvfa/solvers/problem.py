@@ -1,0 +1,80 @@
+"""The one problem that the pivoting solvers solve, and the certificate that judges their answers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from torchvfa.inputs import check_count
+from torchvfa.solvers.derived import Signed
+from torchvfa.solvers.solution import Status
+from torchvfa.solvers.system import System
+
+TOLERANCE = 5e-10  # the largest relative residual of an answer: it stays under 1e-9 when rounded another way
+MARGINS = (1e-12, 1e-10)  # the perturbation that breaks ties, in a first attempt and a second
+
+
+class Outcome(NamedTuple):
+    """Where an attempt ended. ``slack`` is recomputed from ``z``."""
+
+    z: Tensor
+    slack: Tensor
+    steps: int
+    status: Status
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Find z ≥ 0 with slack w = q + M·z ≥ 0, such that each variable or its slack is zero.
+
+    Attributes:
+        system: M. Its vector is not used.
+        offset: q.
+        unit: The natural size of each slack, which makes every tolerance relative.
+        margin: How far each slack may fall below zero, in its unit. The margins are tiny and random, so no two slacks
+            reach theirs at once. This is the lexicographic rule, with numbers in place of symbols.
+        scale: What the residual is relative to.
+    """
+
+    system: System
+    offset: Tensor
+    unit: Tensor
+    margin: Tensor
+    scale: float
+
+    @classmethod
+    def of(cls, system: System, offset: Tensor, norms: Tensor, margin: float) -> Self:
+        """Choose units for a system whose rows have the given ``norms``."""
+        sizes = system.vector.abs()
+        scale = float(sizes.max()) or 1.0
+        unit = norms * (sizes / norms).nan_to_num_(0, 0).max()
+        unit = unit.clamp_(max=scale).masked_fill_(unit <= 1e-100 * scale, scale)
+        margins = torch.empty(len(unit), dtype=unit.dtype)
+        margins.uniform_(margin, 2 * margin, generator=torch.Generator().manual_seed(len(unit) + int(1 / margin)))
+        return cls(system, offset, unit, margins.to(unit.device), scale)
+
+    @classmethod
+    def l1(cls, system: System, bounds: Tensor, margin: float) -> Self:
+        """b − Ax ∈ bounds·∂‖x‖₁, in z = [x⁺; x⁻]. The slacks are bounds ∓ (b − Ax), so q = [bounds − b; bounds + b]."""
+        signed = Signed(system)
+        return cls.of(signed, torch.cat([bounds, bounds]).sub_(signed.vector), signed.norms(), margin)
+
+    def slack(self, z: Tensor) -> Tensor:
+        """q + M·z."""
+        return self.offset + self.system.product(z[:, None])[:, 0]
+
+    def judge(self, outcome: Outcome) -> tuple[float, Status]:
+        """An outcome's relative residual, and its status in the light of that."""
+        residual = float(violations(outcome.z, outcome.slack).max()) / self.scale
+        return residual, Status.INACCURATE if outcome.status.ok and not residual <= TOLERANCE else outcome.status
+
+
+def violations(z: Tensor, slack: Tensor) -> Tensor:
+    """How far each slack is from what z ≥ 0 demands of it: zero where z is positive, non-negative elsewhere."""
+    return torch.where(z > 0, slack, slack.clamp_max(0)).abs_()
+
+
+def step_limit(max_steps: int | None, system: System) -> int:
+    """Check a solver's ``max_steps``, or choose one that only a pathological path reaches."""
+    return 10_000 + 50 * len(system) if max_steps is None else check_count("max_steps", max_steps, 0)

@@ -1,0 +1,142 @@
+"""Recording a walk's knots, either on a whole problem or on a working set that is checked against the rest."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchvfa.solvers.basis import FREE
+from torchvfa.solvers.derived import join_signs
+from torchvfa.solvers.problem import Problem
+from torchvfa.solvers.solution import Status
+from torchvfa.solvers.system import System
+from torchvfa.solvers.walk import Knot, Limits, Walk, tabulate
+from torchvfa.solvers.working_set import WorkingSet
+
+StopRule = Callable[[Tensor, Tensor], float | None]
+
+_HORIZON = 1024  # the most knots between two checks
+_PROBES = 4  # the knots that a rough check looks at
+_DOUBTS = 1024  # the most variables to recruit because a bound cannot rule them out
+
+
+class Trace(NamedTuple):
+    """A walk's knots, its polished last point and how it ended. See `Walk` for ``frozen``."""
+
+    knots: list[Knot]
+    z: Tensor
+    steps: int
+    status: Status
+    frozen: dict[int, int]
+
+
+def trace_whole(
+    problem: Problem, cover: Tensor, start: Knot, limits: Limits, stop: StopRule | None, ceiling: Tensor | None
+) -> Trace:
+    """Walk on all variables, to the end or to where ``stop`` says."""
+    walk, knots = Walk(problem, cover, start, limits, ceiling), [start]
+    if stop is None:
+        knots += [walk.knot() for _ in walk]
+    else:
+        before = join_signs(start.point(len(cover)))
+        for _ in walk:
+            knots.append(walk.knot())
+            after = join_signs(knots[-1].point(len(cover)).add_(walk.held))
+            if (share := stop(before, after)) is not None:
+                walk.back_up(1 - share)
+                knots[-1] = walk.knot()
+                break
+            before = after
+    return Trace(knots, walk.point() + walk.held, walk.steps, walk.status, walk.frozen)
+
+
+def trace_on_working_set(problem: Problem, cover: Tensor, start: Knot, limits: Limits) -> Trace:
+    """Walk on a few variables, recruit those that should have entered, go back to before they should, and repeat.
+
+    Slacks are linear along a segment, so a variable that has no reason to enter at any knot has none in between.
+    """
+    z = start.point(len(cover))
+    route = _Route(problem, cover, start, z.nonzero()[:, 0])
+    if not route.working.recruit(route.working.excess(problem.slack(z))):
+        return Trace([start, start], z, 0, Status.SOLVED, {})
+    for _ in range(len(cover) + limits.steps):  # each round recruits a variable or passes a knot
+        walk, walked = route.extend(limits)
+        z = route.working.spread(walk.point())
+        if route.check(walked, walk.beyond() if walk.status is Status.RAY else None) and walk.ended:
+            break
+    index = pad(route.working.index, (0, 1), value=FREE)
+    knots = [knot._replace(rows=index[knot.rows]) for knot in route.knots]
+    return Trace(knots, z, max(len(knots) - 2, 0), walk.status, {})
+
+
+class _Route:
+    """The knots of a path on a working set. No member of the set should have entered earlier than it does."""
+
+    def __init__(self, problem: Problem, cover: Tensor, start: Knot, support: Tensor) -> None:
+        self.working, self.knots = WorkingSet(problem, support), [start.renumbered(support)]
+        self._problem, self._cover = problem, cover
+        self._certain = 1  # how many knots are known to suit the variables outside too
+
+    def extend(self, limits: Limits) -> tuple[Walk, list[Knot]]:
+        """Walk on from the last knot. Returns the walk and the new knots."""
+        working, knots = self.working, self.knots
+        limits = limits._replace(steps=limits.steps - max(len(knots) - 2, 0))
+        walk = Walk(working.problem, self._cover[working.index], knots[-1], limits)
+        walked = [walk.knot() for _ in islice(walk, _HORIZON)]
+        if walked and len(knots) > 1:
+            knots.pop()  # the walk has gone on to the end of this knot's segment
+            self._certain = min(self._certain, len(knots))
+        knots += walked
+        return walk, walked
+
+    def check(self, walked: list[Knot], beyond: Knot | None) -> bool:
+        """Whether every knot stands, and the ray to ``beyond``. If not, recruit, and drop the knots that fall."""
+        working, ray = self.working, [beyond] if beyond else []
+        probes = walked[:: -max(len(walked) // _PROBES, 1)] + ray
+        if probes and working.recruit(self._excess_at(probes)):
+            self._drop_violated()
+            return False
+        unchecked = self.knots[self._certain - 1 :] + ray
+        doubts = self._bound_on_excess(unchecked, self._problem.system.sketch)
+        if (doubts > 0).sum() > _DOUBTS:
+            doubts = self._bound_on_excess(unchecked, partial(System.sketch, self._problem.system))
+        recruited = working.recruit(doubts, limit=_DOUBTS)
+        if (doubts > 0).sum() <= _DOUBTS:
+            self._certain = len(self.knots)
+        count = len(self.knots)
+        if recruited:
+            self._drop_violated()
+        return self._certain == count and not (recruited and ray)
+
+    def _drop_violated(self) -> None:
+        """Drop the knots from the first at which one of the latest recruits should be active."""
+        (levels, variables, values), working = tabulate(self.knots), self.working
+        part, recruits = working.problem, working.latest
+        slack = torch.addr(part.offset[recruits], levels, self._cover[working.index[recruits]])
+        slack.addmm_(values, working.block(recruits, variables).T)
+        violated = (slack / part.unit[recruits] + part.margin[recruits] < 0).any(1).tolist()
+        del self.knots[[*violated, True].index(True, 1) :]
+        self._certain = min(self._certain, len(self.knots))
+
+    def _excess_at(self, knots: list[Knot]) -> Tensor:
+        """Each outsider's largest excess at these knots, as a share of anyone's largest at the same knot."""
+        (levels, z), problem = self._spread(knots), self._problem
+        excess = self.working.excess(torch.addr(problem.offset, levels, self._cover).add_(problem.system.product(z).T))
+        return excess.div_(excess.amax(1, keepdim=True).abs_().clamp_(1e-100, 1e100)).amax(0)
+
+    def _bound_on_excess(self, knots: list[Knot], sketch: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+        """An upper bound on each outsider's largest excess at these knots."""
+        levels, z = self._spread(knots)
+        mix, products, radius = sketch(z)
+        mix = torch.column_stack([levels, -radius, mix])
+        terms = torch.cat([self._cover[None], self._problem.system.norms()[None], products])
+        lowest = torch.stack([(part @ terms).amin(0) for part in mix.split(32)]).amin(0)
+        return self.working.excess(lowest.add_(self._problem.offset))
+
+    def _spread(self, knots: list[Knot]) -> tuple[Tensor, Tensor]:
+        levels, variables, values = tabulate(knots)
+        return levels, self.working.spread(values.T, variables)
