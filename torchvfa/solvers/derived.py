@@ -46,7 +46,7 @@ class Signed(System):
         self.vector, self.column_cost = _mirror(system.vector), system.column_cost
 
     @property
-    def symmetric(self) -> bool:  # type: ignore[override]
+    def symmetric(self) -> bool:
         return self._system.symmetric
 
     def columns(self, index: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from torchvfa.solvers.walk import Knot, Limits, tabulate
 from torchvfa.solvers.working_set import is_small
 
 
-
 def homotopy(
     system: System,
     penalty: float,
@@ -95,13 +94,19 @@ class L1Options:
         x, correlation = torch.zeros_like(system.vector), system.vector
         if len(free):
             x[free] = select(System(system.block(free, free), system.vector[free])).x
-            correlation = system.correlation(x).index_fill_(0, free, 0)
+            correlation = system.correlation(x)
+            if correlation[free].abs().max() > TOLERANCE * system.vector.abs().max():
+                return x, math.inf
+            correlation.index_fill_(0, free, 0)
         return x, float((correlation / self.factors).nan_to_num_(0).abs_().max())
 
 
 def follow_path(options: L1Options, stop: StopRule | None = None, retire_at: Tensor | None = None) -> Path:
     """The path, or as much of it as was found. If rounding defeats the first margins, it tries wider ones."""
     (x, top), cover = options.origin(), torch.cat([options.factors] * 2)
+    if top == math.inf:
+        features = x.nonzero()[:, 0]
+        return Path(x, 0, math.inf, Status.SINGULAR, top, x.new_tensor([top]), features, x[None, features])
     ceiling = None if retire_at is None else torch.threshold(split_signs(retire_at), 0, math.inf)
     plain = stop is None and ceiling is None
     for margin in MARGINS:

@@ -85,7 +85,7 @@ def _complementary(options: L1Options, start: Tensor) -> Solution:
         return solution
     path = follow_path(options)
     steps += path.steps
-    if path.status in (Status.RAY, Status.INACCURATE):
+    if path.status not in (Status.SOLVED, Status.STOPPED, Status.MAX_STEPS):
         for outcome in _detours(options, problem):
             if solution := certified(outcome):
                 return solution

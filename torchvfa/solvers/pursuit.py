@@ -15,7 +15,8 @@ from torchvfa.solvers.solution import Pursuit, Status, deliver
 from torchvfa.solvers.system import System
 from torchvfa.solvers.working_set import is_small
 
-P = dict(pool=640, ahead=64, log=0, cut=0.5)
+_POOL = 640  # the candidates in a rehearsal
+_AHEAD = 64  # the most choices that it foresees
 
 
 def omp(
@@ -74,10 +75,12 @@ def _certify(system: System, selection: Selection) -> Pursuit:
     if size:
         block, targets = system.block(order, order), b[order].view(size, -1)
         fits = selection.nested_fits(order, block, targets)
-        errors = (fits[1:].mT @ block.T - targets.T).abs_().amax(1).tril_().amax(1).tolist()
-        scale = float(b.abs().max()) or 1
-        size = next((place for place, error in enumerate(errors) if not error <= TOLERANCE * scale), size)
-        fits, residual = fits[: size + 1, :size].squeeze(2), errors[size - 1] / scale if size else 0.0
+        norms = system.norms()
+        scale = (b.reshape(len(b), -1).abs().amax(1) / norms).nan_to_num_(0, 0).max()
+        errors = (fits[1:].mT @ block.T - targets.T).abs_().amax(1).div_(norms[order] * scale.clamp_min(1e-100))
+        residuals = errors.tril_().amax(1).tolist()
+        size = next((place for place, residual in enumerate(residuals) if not residual <= TOLERANCE), size)
+        fits, residual = fits[: size + 1, :size].squeeze(2), residuals[size - 1] if size else 0.0
     x = torch.zeros_like(b).index_copy_(0, order[:size], fits[-1])
     status = Status.SOLVED if selection.best is None and size == len(order) else Status.STOPPED
     return Pursuit(x, size, residual, status, 0.0, order[:size], b.new_tensor(selection.gains[:size]), fits)
@@ -86,7 +89,9 @@ def _certify(system: System, selection: Selection) -> Pursuit:
 class _Prefetcher:
     """Columns of A, fetched in blocks. On a miss it rehearses the next choices on the best-scoring features alone."""
 
-    def __init__(self, system: System, selection: Selection, forced: Sequence[int], size: float, min_gain: float):
+    def __init__(
+        self, system: System, selection: Selection, forced: Sequence[int], size: float, min_gain: float
+    ) -> None:
         self._system, self._selection, self._size, self._min_gain = system, selection, size, min_gain
         self._columns: dict[int, Tensor] = {}
         if forced:
@@ -99,16 +104,15 @@ class _Prefetcher:
 
     def _rehearse(self) -> list[int]:
         selection, chosen = self._selection, len(self._selection.order)
-        best = selection.scores.topk(min(P["pool"], len(self._system)))
+        best = selection.scores.topk(min(_POOL, len(self._system)))
         pool = best.indices[best.values > 0].sort().values
         index = torch.cat([pool.new_tensor(selection.order), pool])
         rehearsal = selection.restricted(index)
-        rehearsal.floor = max(rehearsal.floor, P['cut'] * float(best.values[-1]))
-        rehearsal.extend(self._system.restricted(index).column, min(chosen + P["ahead"], self._size), self._min_gain)
+        rehearsal.floor = max(rehearsal.floor, 0.5 * float(best.values[-1]))
+        rehearsal.extend(self._system.restricted(index).column, min(chosen + _AHEAD, self._size), self._min_gain)
         return index[rehearsal.order[chosen:]].tolist()
 
     def _fetch(self, features: list[int]) -> None:
         missing = sorted(set(features) - self._columns.keys())
-        if P["log"]: print((len(self._selection.order), len(missing)), end="")
         columns = self._system.columns(torch.tensor(missing, device=self._system.vector.device))
         self._columns.update(zip(missing, columns.T, strict=True))

@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ class Status(enum.Enum):
     SOLVED = "Solved."
     STOPPED = "Stopped early, as asked."
     RAY = "The path runs off to infinity, so there may be no solution. Raise the penalty, or add a ridge term."
+    SINGULAR = "The unpenalised features have no fit of their own. Penalise some of them, or add a ridge term."
     MAX_STEPS = "The solver ran out of steps. Raise max_steps or the penalty, or add a ridge term."
     INACCURATE = "The active features are too nearly dependent for float64. Raise the penalty, or add a ridge term."
 
@@ -106,7 +107,8 @@ _Answer = TypeVar("_Answer", bound=Solution)
 
 def deliver(solution: _Answer) -> _Answer:
     """Return or raise an answer that was computed in inference mode, with ordinary tensors in it."""
-    solution = replace(solution, **{name: part.clone() for name, part in vars(solution).items() if torch.is_tensor(part)})
+    tensors: dict[str, Any] = {name: part.clone() for name, part in vars(solution).items() if isinstance(part, Tensor)}
+    solution = replace(solution, **tensors)
     if not solution.status.ok:
         raise SolverError(solution)
     return solution

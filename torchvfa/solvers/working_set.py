@@ -66,7 +66,9 @@ class WorkingSet(System):
     def problem(self) -> Problem:
         """The whole problem, with all other variables held at zero."""
         whole, index = self._whole, self.index
-        return replace(whole, system=self, offset=whole.offset[index], unit=whole.unit[index], margin=whole.margin[index])
+        return replace(
+            whole, system=self, offset=whole.offset[index], unit=whole.unit[index], margin=whole.margin[index]
+        )
 
     def spread(self, z: Tensor, places: Tensor | slice = slice(None)) -> Tensor:
         """Weights at some ``places`` of this set, ``(m, ...)``, as weights on all variables."""

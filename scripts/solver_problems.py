@@ -1,0 +1,69 @@
+"""The problems on which the solvers are timed and tested."""
+
+from typing import Any
+
+import gymnasium
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from torchvfa import collect
+from torchvfa.nn import RBF
+from torchvfa.solvers import System
+
+
+def gaussian_dictionary(n: int, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """Random unit columns, and a noisy sum of n/10 of them."""
+    generator = torch.Generator().manual_seed(seed)
+    features, weights, noise = (torch.randn(size, generator=generator).double() for size in ((n, k), n // 10, n))
+    features /= features.norm(dim=0)
+    signal = features[:, : n // 10] @ weights
+    return features, signal + 0.1 * signal.std() * noise
+
+
+def rbf_dictionary(n: int, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """Unit Gaussian bumps of four widths in the unit square, and a noisy wave with a step in it."""
+    generator = torch.Generator().manual_seed(seed)
+    points, centers = torch.rand(n + k // 4, 2, generator=generator).double().split([n, k // 4])
+    widths = torch.tensor([0.025, 0.05, 0.1, 0.2]).double() * (2000 / n) ** 0.3
+    features = RBF(centers.repeat(4, 1), widths.repeat_interleave(k // 4))(points).detach()
+    u, v = points.T
+    target = (9 * u**2 + 3 * v).sin() * (7 * v).cos() + (u + v > 1) + 0.1 * torch.randn(n, generator=generator)
+    return features / features.norm(dim=0), target
+
+
+class MountainCar:
+    """Random play on mountain car, with a constant and RBF grids of the given sides for each of the three actions."""
+
+    def __init__(self, steps: int = 2000, sides: tuple[int, ...] = (2, 4, 8, 16), seed: int = 0) -> None:
+        data = collect(_RandomStarts(gymnasium.make("MountainCar-v0", max_episode_steps=10)), steps=steps, seed=seed)
+        low, span = torch.tensor([-1.2, -0.07]).double(), torch.tensor([1.8, 0.14]).double()
+        centers = torch.cat([torch.cartesian_prod(*[torch.linspace(0, 1, side)] * 2) for side in (1, *sides)])
+        widths = torch.cat([1 / torch.full((side**2,), side - 1.0) for side in (1, *sides)])
+        layer = RBF(centers.double(), widths).requires_grad_(False)
+        self.features = _by_action(layer((data.state - low) / span), data.action)
+        self.reward, self.discount = data.reward, 0.99 * (~data.terminated).double()
+        self._ahead = layer((data.next_state - low) / span)
+
+    def greedy(self, weights: Tensor) -> Tensor:
+        """The best action at each successor."""
+        return (self._ahead @ weights.view(3, -1).T).argmax(1)
+
+    def next_features(self, actions: Tensor) -> Tensor:
+        return _by_action(self._ahead, actions)
+
+    def system(self, next_features: Tensor) -> System:
+        return System.td(self.features, next_features, self.reward, self.discount)
+
+
+class _RandomStarts(gymnasium.Wrapper):
+    """Starts each episode anywhere in the state space, so that short random episodes cover it."""
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = super().reset(**options)
+        self.unwrapped.state = self.np_random.uniform([-1.2, -0.07], [0.5, 0.07])
+        return self.unwrapped.state.astype(observation.dtype), info
+
+
+def _by_action(features: Tensor, actions: Tensor) -> Tensor:
+    return (one_hot(actions, 3)[:, :, None] * features[:, None]).flatten(1)
