@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from torchvfa.data import Policy, Spaces
 from torchvfa.data.policies import action_probabilities
+from torchvfa.functional.actions import TIE
 from torchvfa.methods.base import DivergenceError, Method
+from torchvfa.methods.fixed_point import iterate
 
 _TOLERANCE = 1e-9
 _CYCLE = 12
@@ -34,32 +35,18 @@ class Averager(Method):
         """The fixed point of ``backup`` from ``values`` on, and the number of backups that it took."""
         best, best_at = math.inf, 0
         for done in range(_CYCLE, _MAX_BACKUPS, _CYCLE):
-            history = torch.stack([values] + [values := backup(values) for _ in range(_CYCLE - 1)])
-            residual = float((values - history[-2]).abs().max())
-            if residual <= _TOLERANCE * max(1 - self.gamma, 1e-4) * float(values.abs().max()):
+            # Without a discount there may be many fixed points, and a leap could land on a wrong one.
+            values, change = iterate(backup, values, _CYCLE, leap=self.gamma < 1)
+            if change <= _TOLERANCE * max(1 - self.gamma, 1e-4) * float(values.abs().max()):
                 return values, done
-            if residual < (1 - 1e-8) * best:
-                best, best_at = residual, done
+            if change < (1 - 1e-8) * best:
+                best, best_at = change, done
             elif done - best_at > len(values) + 100:  # longer than any path to a terminal state
                 break
-            # Without a discount there may be many fixed points, and a leap could land on a wrong one.
-            if self.gamma < 1:
-                improved = backup(guess := _extrapolate(history))
-                values = improved if float((improved - guess).abs().max()) < 0.9 * residual else values
         raise DivergenceError(
             f"{type(self).__name__}'s values were still changing after {done:,} backups. With gamma = {self.gamma}, "
             "some states of the data seem never to reach a terminal one. Lower gamma."
         )
-
-
-def _extrapolate(history: Tensor) -> Tensor:
-    """The affine mix of successive iterates whose steps cancel best (reduced-rank extrapolation)."""
-    steps = history.flatten(1).diff(dim=0)
-    steps /= steps.abs().max()
-    gram = steps @ steps.T
-    gram.diagonal().mul_(1 + 1e-12)
-    mix = torch.linalg.solve_ex(gram, torch.ones_like(gram[0])).result
-    return torch.tensordot(mix / mix.sum(), history[1:], 1)
 
 
 def fill_untried(q: Tensor, tried: Tensor) -> Tensor:
@@ -69,4 +56,4 @@ def fill_untried(q: Tensor, tried: Tensor) -> Tensor:
     """
     worst = q.masked_fill(~tried, math.inf).amin(1, keepdim=True)
     worst = worst.where(tried.any(1, keepdim=True), worst.min())
-    return q.where(tried, worst - 1e-14 * worst.abs())
+    return q.where(tried, worst - 10 * TIE * worst.abs())

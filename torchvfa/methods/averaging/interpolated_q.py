@@ -10,8 +10,8 @@ from torchvfa.data import Batches, Policy, Spaces, Transitions
 from torchvfa.data.policies import action_probabilities
 from torchvfa.inputs import as_matrix, check_callable, check_count, check_entries, check_memory, check_number
 from torchvfa.methods.averaging.base import Averager, fill_untried
-from torchvfa.methods.averaging.recurrence import states_recur
 from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.recurrence import states_recur
 from torchvfa.methods.targets import root_mean_square, taken
 from torchvfa.nn.csr import compressed
 from torchvfa.nn.interpolators import Interpolator, Shepard

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchvfa.data import Batches, Policy, Transitions
 from torchvfa.inputs import as_tensor, as_vector, check_count, check_entries, check_memory
 from torchvfa.methods.averaging.base import Averager, fill_untried
-from torchvfa.methods.averaging.recurrence import states_recur
 from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.recurrence import states_recur
 from torchvfa.methods.targets import root_mean_square, taken
 from torchvfa.nn.csr import compressed
 from torchvfa.nn.gaussians import Gaussians

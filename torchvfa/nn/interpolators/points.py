@@ -7,6 +7,7 @@ from torch import Tensor
 
 CHUNK_ENTRIES = 2**18  # the size of a block of distances that stays in the cache
 _CANDIDATES_PER_POINT = 4
+_POINTS_PER_ANCHOR = 10
 
 
 def inverse_spreads(state: Tensor) -> Tensor:
@@ -55,9 +56,29 @@ def spread_out(candidates: Tensor, count: int, generator: torch.Generator, *, pr
 
 def nearest(state: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The ``(n, count)`` indices of each state's nearest points and its squared distances to them, nearest first."""
+    (k, d), reach = points.shape, 3 * count + 12
+    if d > 2 or k < 8 * reach or len(state) < k // 2:
+        return _search_all(state, points, count)
+    # In the plane, look only around the nearest of a few anchors, wherever the triangle inequality proves that enough.
+    anchors = points[: k // _POINTS_PER_ANCHOR]
+    circles, radii = _search_all(anchors, points, reach)
+    anchor, offset = (column[:, 0] for column in _search_all(state, anchors, 1))
+    candidates, coordinates, found = circles[anchor], points[circles].permute(2, 0, 1).contiguous(), []
+    for chunk, rows in zip(state.split(CHUNK_ENTRIES // 256), anchor.split(CHUNK_ENTRIES // 256), strict=True):
+        differences = coordinates.index_select(1, rows) - chunk.T[..., None]
+        found.append(differences.square().sum(0).topk(count, largest=False))
+    distances, places = (torch.cat(column) for column in zip(*found, strict=True))
+    index = candidates.gather(1, places)
+    unproven = (distances[:, -1].sqrt() + offset.sqrt() >= radii[:, -1].sqrt()[anchor]).nonzero(as_tuple=True)
+    exact_index, exact_distances = _search_all(state[unproven], points, count)
+    return index.index_put(unproven, exact_index), distances.index_put(unproven, exact_distances)
+
+
+def _search_all(state: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     squares, found = points.square().sum(1), []
     for chunk in state.split(max(CHUNK_ENTRIES // max(len(points), count * points.shape[1]), 64)):
-        index = torch.addmm(squares, chunk.detach(), points.T, alpha=-2).topk(count, largest=False).indices
+        ranks = torch.addmm(squares, chunk.detach(), points.T, alpha=-2)
+        index = ranks.topk(count, largest=False).indices if count > 1 else ranks.min(1, keepdim=True).indices
         # The product only ranks. Differences make a state's distance from itself exactly zero.
         found.append((index, (points[index] - chunk[:, None]).square().sum(2)))
     indices, distances = zip(*found, strict=True)

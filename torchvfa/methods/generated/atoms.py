@@ -1,0 +1,91 @@
+"""The working state of value pursuit: a dictionary's atoms at the data, and the regression on those selected."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchvfa.solvers import System, omp
+
+
+class AtomTable:
+    """Atoms, a row each, at the states and successors of rows that are sorted by action. Atom 0 is the constant.
+
+    Args:
+        sizes: The number of rows of each action.
+        capacity, max_selected: The most atoms in the dictionary, and in use.
+        ridge: Added to the mean square of each atom. Atoms should be at most about one in size.
+        device: Where the table is kept.
+
+    Attributes:
+        selected: The atoms in use, in the order of their selection.
+    """
+
+    def __init__(self, sizes: list[int], capacity: int, max_selected: int, ridge: float, device: torch.device) -> None:
+        self.sizes, self.n, self.count = sizes, sum(sizes), 0
+        self.selected = torch.zeros(0, dtype=torch.int64, device=device)
+        self._ridge = torch.full((capacity,), ridge, dtype=torch.float64, device=device)
+        self._atoms = self._ridge.new_empty(2, capacity, self.n)
+        self._chosen = self._ridge.new_empty(2, max_selected, self.n)
+        self._grams = self._ridge.new_empty(len(sizes), capacity, capacity)
+        self.extend(self._ridge.new_ones(2, 1, self.n))
+        self._adopt(self.selected.new_zeros(1))
+
+    @property
+    def room(self) -> int:
+        """How many more atoms may be selected."""
+        return self._chosen.shape[1] - len(self.selected)
+
+    def extend(self, atoms: Tensor) -> None:
+        """Add ``m`` atoms to the dictionary, given at the states and at the successors, ``(2, m, n)``."""
+        new = slice(self.count, self.count + atoms.shape[1])
+        self._atoms[:, new], self.count = atoms, new.stop
+        for gram, part in zip(self._grams, self._atoms[0, : self.count].split(self.sizes, 1), strict=True):
+            gram[: self.count, new] = products = part @ part[new].T / self.n
+            gram[new, : self.count] = products.T
+
+    def select(self, errors: Tensor, count: int, penalty: float) -> int:
+        """Take up to ``count`` more atoms by OMP on the ``(n,)`` errors, and return how many.
+
+        Of the nested fits it keeps the one that minimises the squared error plus a price for each atom: ``penalty``
+        times what an atom gains from noise, with a margin of log n for having been the best of many.
+        """
+        before, atoms = len(self.selected), self._atoms[0, : self.count]
+        shares = errors.new_tensor(self.sizes).clamp_min(1) / self.n
+        pursuit = omp(
+            System(self._grams[:, : self.count, : self.count].sum(0), (self._means(atoms, errors).T / shares.sqrt())),
+            max_features=before + min(count, self.room),
+            score="projected",
+            forced=self.selected,
+            ridge=self._ridge[: self.count],
+        )
+        new = ~torch.isin(pursuit.order, self.selected)
+        price = penalty * errors.var(correction=0) * (len(self.sizes) + math.log(self.n)) / self.n
+        profits = torch.cat([errors.new_zeros(1), pursuit.gains[new] - price]).cumsum(0)
+        self._adopt(pursuit.order[new][: min(int(profits.argmax()), self.room)])
+        return len(self.selected) - before
+
+    def values(self, weights: Tensor, *, successors: bool) -> Tensor:
+        """``(n_actions, n)``, from the ``(selected, n_actions)`` weights."""
+        return weights.T @ self._chosen[int(successors), : len(weights)]
+
+    def regress(self, targets: Tensor) -> Tensor:
+        """The weights that fit ``(n,)`` targets: one value for all actions, then each action's difference from it.
+
+        So the ridge shrinks the differences, and an action follows the others where it has no data.
+        """
+        means = self._means(self._chosen[0, : len(self.selected)], targets)[..., None]
+        shared = torch.cholesky_solve(means.sum(0), self.factor)
+        return shared + torch.cholesky_solve(means - self._blocks @ shared, self._factors)[..., 0].T
+
+    def _means(self, atoms: Tensor, targets: Tensor) -> Tensor:
+        parts = zip(atoms.split(self.sizes, 1), targets.split(self.sizes), strict=True)
+        return torch.stack([part @ target for part, target in parts]) / self.n
+
+    def _adopt(self, new: Tensor) -> None:
+        before, self.selected = len(self.selected), torch.cat([self.selected, new])
+        self._chosen[:, before : len(self.selected)] = self._atoms[:, new]
+        self._blocks, ridge = self._grams[:, self.selected[:, None], self.selected], self._ridge[self.selected].diag()
+        self._factors = torch.linalg.cholesky(self._blocks + ridge)
+        ridge[0, 0] = 0
+        self.factor = torch.linalg.cholesky(self._blocks.sum(0) + ridge)

@@ -1,0 +1,195 @@
+"""Bellman error basis functions (Parr, Painter-Wakefield, Li & Littman, 2007)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, FiniteModel, Policy, Transitions
+from torchvfa.inputs import check_count
+from torchvfa.methods.base import CHUNK_ROWS, Diagnostics, Method, Model
+from torchvfa.methods.generated.bases import ErrorBasis, ForeignBasis, Functions, GaussianBasis, TabularBasis
+from torchvfa.methods.generated.regression import SparseRBFRegressor
+from torchvfa.methods.generated.span import HELD_OUT, Proposal, Span, check_coverage, constant_value
+from torchvfa.methods.recurrence import states_recur
+from torchvfa.methods.targets import Backup, root_mean_square
+from torchvfa.nn.csr import compressed
+from torchvfa.nn.interpolators import NearestNeighbor
+from torchvfa.nn.interpolators.base import Stencil
+from torchvfa.nn.interpolators.points import distinct_rows
+
+_MAX_UNITS, _UNITS_PER_ROUND, _MAX_FITS = 300, 30, 100
+_ROWS_PER_UNIT = 6
+_RIDGE = 1e-5
+
+
+class BEBF(Method):
+    """Policy evaluation by LSTD, where each new feature is the Bellman error of the solution before it.
+
+    Where the states are finitely many, that error is known, and the features are exact. Elsewhere a regressor fits
+    the TD errors, until its fits no longer predict those of held-out data.
+
+    Args:
+        gamma: The discount, in [0, 1].
+        regressor: Anything with ``fit(x, y)`` and ``predict(x)``. Each fit, by a copy of it, is one feature, on finite
+            tasks too. By default a `SparseRBFRegressor` fits the errors, and each unit that it uses is a feature.
+        max_features: By default, 100 fits of a given regressor; 300 units an action, but one at most for six rows; or
+            any number of exact features.
+        n_actions, model, seed: As for `Method`.
+
+    Attributes:
+        weights, bias: The value is ``features(state) @ weights + bias``.
+        angles: Each feature's angle, in degrees, to the Bellman error that it stands for. Empty if that is unknown.
+    """
+
+    weights: Tensor
+    bias: Tensor
+    angles: Tensor
+
+    def __init__(
+        self,
+        *,
+        gamma: float,
+        regressor: Any = None,
+        max_features: int | None = None,
+        n_actions: int | None = None,
+        model: Model | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(gamma=gamma, n_actions=n_actions, model=model, seed=seed)
+        usable = hasattr(regressor, "fit") and hasattr(regressor, "predict") and not isinstance(regressor, type)
+        if regressor is not None and not usable:
+            raise TypeError(f"regressor must be an object with fit(x, y) and predict(x), got {regressor!r}.")
+        self.regressor = regressor
+        self.max_features = None if max_features is None else check_count("max_features", max_features)
+        self.basis: ErrorBasis | None = None
+        self.register_fitted("weights", "bias", "angles")
+
+    def fit_model(self, model: FiniteModel, policy: Any = None, *, distribution: Any = None) -> Diagnostics:
+        """Learn afresh from a finite model.
+
+        Args:
+            model: The task.
+            policy: In any form that the model takes. By default, uniformly random actions.
+            distribution: ``(S,)``, the weights of the inner product. By default, uniform.
+        """
+        table = model.policy_table(policy)
+        behavior = table if self.n_actions is None else torch.ones_like(table)
+        chances = model.distribution(distribution)[:, None, None] * behavior[..., None] * model.transition
+        state, action, successor = chances.nonzero().T
+        with self._all_or_nothing():
+            data = self._prepare(model._rows(behavior, state, action, successor))
+            backup = self._backup(data, (lambda _: table[successor]) if self.n_actions else None)
+            return self._fit_finite(data, backup, chances[state, action, successor].to(self.device))
+
+    def features(self, state: Any) -> Tensor:
+        """The generated features: ``(..., m)``, or ``(..., n_actions, m)`` for Q."""
+        return self._at(self._features, state)
+
+    def units(self) -> tuple[Tensor, Tensor] | None:
+        return (self.basis.centers, 1 / self.basis.inverse_widths) if isinstance(self.basis, GaussianBasis) else None
+
+    def curves(self) -> dict[str, tuple[str, Tensor, Tensor]]:
+        numbers = torch.arange(len(self.angles)) + 1
+        return {"basis/angles": ("feature", numbers, self.angles[:, None])} if len(numbers) else {}
+
+    def _features(self, state: Tensor) -> Tensor:
+        outputs = self.n_actions or 1
+        features = state.new_zeros(len(state), outputs, 0) if self.basis is None else self.basis(state)
+        return features if self.n_actions else features[:, 0]
+
+    def _values(self, state: Tensor) -> Tensor:
+        return self._features(state) @ self.weights + self.bias.sum()
+
+    def _backup(self, data: Transitions, policy: Policy | None) -> Backup:
+        policy = self.policy if policy is None and self.n_actions else policy
+        return Backup.of(data, policy, gamma=self.gamma, lam=0, n_actions=self.n_actions)
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        data = batches.whole()
+        backup = self._backup(data, policy)
+        check_coverage(backup.ratio)
+        return self._fit_finite(data, backup, backup.ratio) if states_recur(data) else self._fit_samples(data, backup)
+
+    def _fit_samples(self, data: Transitions, backup: Backup) -> Diagnostics:
+        held = data.hold_out(HELD_OUT, self._generator())
+        state, next_state = data.state.double(), data.next_state.double()
+        self.basis = self._new_basis(finite=False)
+        learn = self.basis.learner(state[~held], backup.action[~held], self.n_actions or 1)
+        next_weights = backup.discount[:, None] * backup.next_weights
+        taken = torch.nn.functional.one_hot(backup.action, next_weights.shape[1]).double()
+
+        def propose(errors: Tensor) -> Proposal:
+            functions, fit = learn((backup.ratio * errors)[~held])
+            features = _mixed(functions, state, taken)
+            return Proposal(features, _mixed(functions, next_state, next_weights), fit @ features)
+
+        self.bias = constant_value(data.reward, backup.discount, backup.ratio)
+        units = min(_MAX_UNITS * next_weights.shape[1], max(len(data) // _ROWS_PER_UNIT, _UNITS_PER_ROUND))
+        limit = units if self.regressor is None else _MAX_FITS
+        span = Span(
+            data.reward - (1 - backup.discount) * self.bias, backup.ratio, held, self.max_features or limit, _RIDGE
+        )
+        span.grow(propose)
+        self.basis.keep(span.size)
+        self.weights, self.angles = span.coefficients, self.angles.new_zeros(0)
+        return self._report(span)
+
+    def _fit_finite(self, data: Transitions, backup: Backup, weights: Tensor) -> Diagnostics:
+        """Merge the rows of each state and action into their mean, whose TD error is the Bellman error."""
+        rows, outputs = weights.nonzero()[:, 0], self.n_actions or 1
+        state, action, weights = data.state[rows].double(), backup.action[rows], weights[rows]
+        first, group = distinct_rows(torch.cat([state, action[:, None]], 1))
+        masses = group.bincount(weights)
+        shares, state, action = weights / masses[group], state[first], action[first]
+        cells = NearestNeighbor(state)
+        here, there = cells.stencil(state).index[:, 0], cells.stencil(data.next_state[rows].double()).index
+        onward = Stencil(
+            there * outputs + torch.arange(outputs, device=self.device),
+            (shares * backup.discount[rows])[:, None] * backup.next_weights[rows],
+        )
+        moves = compressed(onward.matrix(len(cells.basis) * outputs, rows=group))
+        self.basis = self._new_basis(finite=True)
+        learn, angles = self.basis.learner(state, action, outputs), []
+
+        def propose(errors: Tensor) -> Proposal:
+            table = learn(errors)[0](cells.basis)[..., 0]
+            angles.append(_angle(table[here, action], errors, masses))
+            return Proposal.single(table[here, action], moves @ table.flatten())
+
+        limit = self.max_features or (len(state) if self.regressor is None else _MAX_FITS)
+        reward = group.bincount(shares * data.reward[rows])
+        span = Span(reward, masses, torch.zeros_like(reward, dtype=torch.bool), min(limit, len(state)))
+        span.grow(propose)
+        self.basis.keep(span.size)
+        self.bias, self.weights, self.angles = reward[:0], span.coefficients, reward.new_tensor(angles[: span.size])
+        return self._report(span) | {"basis/max_angle": max(angles[: span.size], default=0.0)}
+
+    def _report(self, span: Span) -> Diagnostics:
+        return {"value/bellman_error": root_mean_square(span.errors), "basis/n_active": len(self.weights)}
+
+    def _new_basis(self, *, finite: bool) -> ErrorBasis:
+        if self.regressor is not None:
+            return ForeignBasis(self.regressor, self.seed).to(self.device)
+        if finite:
+            return TabularBasis().to(self.device)
+        return GaussianBasis(SparseRBFRegressor(penalty=0, max_units=_UNITS_PER_ROUND, seed=self.seed)).to(self.device)
+
+    def _make_room(self, state: dict[str, Any], prefix: str) -> None:
+        super()._make_room(state, prefix)
+        if not any(key.startswith(f"{prefix}basis.") for key in state):
+            self.basis = None
+        elif not isinstance(self.basis, ForeignBasis):  # whose fits may still serve
+            self.basis = self._new_basis(finite=f"{prefix}basis.table" in state)
+
+
+def _mixed(functions: Functions, state: Tensor, weights: Tensor) -> Tensor:
+    """``(m, n)``: the functions at ``(n, d)`` states, with their outputs mixed by ``(n, outputs)`` weights."""
+    chunks = zip(state.split(CHUNK_ROWS), weights.split(CHUNK_ROWS), strict=True)
+    return torch.cat([(functions(chunk) * mix[..., None]).sum(1) for chunk, mix in chunks]).T
+
+
+def _angle(first: Tensor, second: Tensor, weights: Tensor) -> float:
+    """The angle in degrees under a weighted inner product, by a formula that stays accurate near zero."""
+    u, v = (torch.nn.functional.normalize(vector * weights.sqrt(), dim=0, eps=1e-300) for vector in (first, second))
+    return float(2 * torch.atan2((u - v).norm(), (u + v).norm()).rad2deg())

@@ -1,0 +1,255 @@
+"""Value pursuit iteration (Farahmand & Precup, 2012)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, Policy, Spaces, Transitions
+from torchvfa.inputs import as_matrix, check_callable, check_count, check_memory, check_number
+from torchvfa.methods.base import CHUNK_ROWS, Diagnostics, DivergenceError, Method
+from torchvfa.methods.fixed_point import iterate
+from torchvfa.methods.generated.atoms import AtomTable
+from torchvfa.methods.generated.dictionary import indicator_units, multiscale_units
+from torchvfa.methods.recurrence import states_recur
+from torchvfa.methods.targets import Backup, root_mean_square, taken
+from torchvfa.nn.features import Features, evaluate_features
+from torchvfa.nn.gaussians import Gaussians
+from torchvfa.nn.interpolators.points import distinct_rows, spread_out
+
+_CENTERS, _OVERLAP = 400, 2.2
+_MAX_TABULAR_STATES = 1000
+_ATOMS_PER_ITERATION = 16
+_SWEEPS, _STEP = 20, 0.7  # part steps damp the oscillations that least squares sets off
+_BASE = -1  # the source of an atom that no iteration generated
+
+
+def ramps(value: Tensor, position: Tensor) -> Tensor:
+    """The default links: max(v − t, 0) for t = 0, ⅛, …, and every other one times each of the first six coordinates."""
+    hinges = (value[:, None] - torch.arange(8).to(value) / 8).clamp_min(0)
+    return torch.cat([hinges, (hinges[:, ::2, None] * (2 * position[:, None, :6] - 1)).flatten(1)], 1)
+
+
+class ValuePursuit(Method):
+    """Value iteration whose regressor is orthogonal matching pursuit, on a dictionary that grows.
+
+    Each iteration selects the atoms that are worth their complexity penalty, and makes clipped backups on all those
+    selected. When the dictionary has too few to offer, link functions of the present value function join it.
+
+    Args:
+        gamma: The discount, in [0, 1].
+        n_actions: By default, the data's. Data without actions give V.
+        dictionary: The base atoms, a module or function from ``(n, d)`` states to ``(n, k)``. A constant is added. By
+            default, Gaussian units at several scales, or an indicator for each state of a finite task.
+        links: From ``(n,)`` values and ``(n, d)`` states, both scaled to [0, 1], to ``(n, m)`` new atoms of about that
+            size. By default, ramps in the value, alone and times the coordinates.
+        grow: Whether to use the links.
+        penalty: The price of an atom, as a multiple of what noise alone would gain. By default 1, or 0 for indicators.
+        max_atoms: The most atoms in use. Indicators are exempt.
+        max_iterations: By default 20, or 500 with indicators. It ends sooner once the values settle.
+        seed: As for `Method`.
+
+    Attributes:
+        weights: ``(atoms, outputs)``.
+        sources: For each atom, the stage that generated it, or −1.
+    """
+
+    controls = True
+
+    weights: Tensor
+    sources: Tensor
+    columns: Tensor  # each atom's place among its source's. Of the base atoms, 0 is the constant
+    centers: Tensor
+    inverse_widths: Tensor
+    scales: Tensor  # one over the largest size of each atom of a given dictionary
+    stage_weights: Tensor  # (stages, atoms, outputs): the value functions that links are applied to
+    stage_ranges: Tensor  # (stages, 2)
+    state_range: Tensor  # (2, d)
+    bounds: Tensor  # (2,): the values that the rewards allow
+
+    def __init__(
+        self,
+        *,
+        gamma: float,
+        n_actions: int | None = None,
+        dictionary: Features | None = None,
+        links: Callable[[Tensor, Tensor], Any] | None = None,
+        grow: bool = True,
+        penalty: float | None = None,
+        max_atoms: int = 256,
+        max_iterations: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(gamma=gamma, n_actions=n_actions, seed=seed)
+        self.dictionary = None if dictionary is None else check_callable("dictionary", dictionary)
+        self.links = None if links is None else check_callable("links", links)
+        self.grow = grow
+        self.penalty = None if penalty is None else check_number("penalty", penalty, 0)
+        self.max_atoms = check_count("max_atoms", max_atoms)
+        self.max_iterations = None if max_iterations is None else check_count("max_iterations", max_iterations)
+        self.register_fitted("weights", "centers", "inverse_widths", "scales")
+        self.register_fitted("stage_weights", "stage_ranges", "state_range", "bounds")
+        self.register_fitted("sources", "columns", dtype=torch.int64)
+
+    def units(self) -> tuple[Tensor, Tensor] | None:
+        return (self.centers, 1 / self.inverse_widths) if len(self.centers) else None
+
+    def histograms(self) -> dict[str, Tensor]:
+        return {"basis/weights": self.weights}
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return spaces.n_actions is not None
+
+    def _values(self, state: Tensor) -> Tensor:
+        q = state.new_zeros(len(state), self.n_actions or 1)
+        if len(self.weights):
+            base = torch.cat([torch.ones_like(state[:, :1]), self._base_atoms(state)], 1)
+            atoms = base[:, self.columns * (self.sources == _BASE)]
+            # Each stage reads only atoms that came before it, so one pass evaluates them all.
+            for stage, (weights, span) in enumerate(zip(self.stage_weights, self.stage_ranges, strict=True)):
+                places = (self.sources == stage).nonzero()[:, 0]
+                if len(places):
+                    linked = self._link((atoms @ weights).amax(1), span, state)
+                    atoms = atoms.index_copy(1, places, linked[:, self.columns[places]])
+            q = _clip(atoms @ self.weights, *self.bounds)
+        return q if self.n_actions else q[:, 0]
+
+    def _base_atoms(self, state: Tensor) -> Tensor:
+        if self.dictionary is None:
+            return Gaussians(self.centers, self.inverse_widths)(state)
+        return evaluate_features(self.dictionary, state).to_dense() * self.scales
+
+    def _link(self, value: Tensor, span: Tensor, state: Tensor) -> Tensor:
+        atoms = (self.links or ramps)(_within(value, span), _within(state, self.state_range))
+        return as_matrix("links' output", atoms, rows=len(value), dtype=torch.float64, device=self.device)
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        data = batches.whole()
+        data = data if data.action is None else data[data.action.argsort(stable=True)]
+        backup = Backup.of(data, policy, gamma=self.gamma, lam=0, n_actions=self.n_actions)
+        action = backup.action if data.action is None else data.action
+        self.state_range = torch.stack(data.state.double().aminmax(dim=0))
+        self.bounds, tabular = self._value_bounds(data), self._choose_dictionary(data)
+        iterations = self.max_iterations or (500 if tabular else 20)
+        penalty = float(not tabular) if self.penalty is None else self.penalty
+        table, n_links = self._tabulate(data, action, tabular, iterations)
+        n_base, step = table.count, table.room if tabular else _ATOMS_PER_ITERATION
+        sides = data.state, data.next_state
+        weights, stages = data.reward.new_zeros(1, self.n_actions or 1), []
+
+        def targets(weights: Tensor) -> Tensor:
+            q = table.values(weights, successors=True)
+            value = q.amax(0) if policy is None else (q * backup.next_weights.T).sum(0)
+            return torch.addcmul(data.reward, backup.discount, value.clamp_(*self.bounds.tolist()))
+
+        def errors(weights: Tensor) -> Tensor:
+            return targets(weights) - taken(table.values(weights, successors=False).T, action)
+
+        for done in range(1, iterations + 1):
+            added = table.select(errors(weights), step, penalty) if table.room else 0
+            weights = torch.cat([weights, weights.new_zeros(added, weights.shape[1])])
+            weights, change = _sweep(table, targets, weights, leap=self.gamma < 1)
+            values = torch.stack([table.values(weights, successors=side).amax(0) for side in (False, True)])
+            span = torch.stack(values[0].aminmax()).clamp(*self.bounds)
+            tolerance = (1e-9 if tabular else 1e-3) * max(1 - self.gamma, 1e-4) * span.abs().max()
+            if not added and change <= tolerance and done > 1:
+                break
+            if n_links and added < step and table.room and span[1] - span[0] > tolerance:
+                stages.append((weights, span))
+                table.extend(torch.stack([self._link(v, span, s).T for v, s in zip(values, sides, strict=True)]))
+        self._keep(table.selected, n_base, n_links, weights, stages)
+        return {
+            "value/bellman_error": root_mean_square(errors(weights)),
+            "value/change": change,
+            "value/clipped": float((values[0] != values[0].clamp(*self.bounds)).double().mean()),
+            "basis/n_active": len(weights),
+            "basis/n_generated": int((self.sources != _BASE).sum()),
+            "solver/steps": done,
+        }
+
+    def _value_bounds(self, data: Transitions) -> Tensor:
+        bounds = torch.stack(data.reward.aminmax())
+        endless = bounds / (1 - self.gamma or 0.01 / len(data))
+        if data.terminated.any():
+            return torch.stack(torch.cat([bounds, endless]).aminmax())
+        if self.gamma == 1 and bounds.any():
+            raise DivergenceError("With gamma = 1 the data must hold a terminal state, and hold none. Lower gamma.")
+        return endless
+
+    def _choose_dictionary(self, data: Transitions) -> bool:
+        """Set up the base atoms, and say whether they are indicators."""
+        state = data.state.double()
+        if self.dictionary is not None:
+            sizes = [
+                evaluate_features(self.dictionary, part).to_dense().abs().amax(0) for part in state.split(CHUNK_ROWS)
+            ]
+            self.scales = torch.stack(sizes).amax(0).reciprocal().nan_to_num(posinf=0)
+            return False
+        distinct = state[distinct_rows(state)[0]]
+        tabular = len(distinct) <= _MAX_TABULAR_STATES and states_recur(data)
+        self.centers, self.inverse_widths = (
+            indicator_units(distinct)
+            if tabular
+            else multiscale_units(spread_out(distinct, _CENTERS, self._generator()), _OVERLAP)
+        )
+        return tabular
+
+    def _tabulate(self, data: Transitions, action: Tensor, tabular: bool, iterations: int) -> tuple[AtomTable, int]:
+        """The table of the base atoms, and the number of atoms that each later stage will add to it."""
+        n, k = len(data), len(self.centers) + len(self.scales)
+        n_links = self._link(self.bounds, self.bounds, self.state_range).shape[1] if self.grow and not tabular else 0
+        capacity, outputs = 1 + k + iterations * n_links, self.n_actions or 1
+        max_selected = max(k, 1) if tabular else min(self.max_atoms, capacity)
+        entries = 2 * n * (capacity + k + max_selected) + (outputs + 2) * capacity**2
+        remedy = "Use fewer rows, or a smaller dictionary."
+        check_memory(f"Holding {capacity:,} atoms at {n:,} rows", entries, remedy, device=self.device)
+        sizes = action.bincount(minlength=outputs).tolist()
+        table = AtomTable(sizes, capacity, max_selected, 1e-12 if tabular else 1e-3 / n, self.device)
+        atoms = self._base_atoms(torch.cat([data.state, data.next_state]).double())
+        table.extend(atoms.view(2, n, k).mT)
+        return table, n_links
+
+    def _keep(
+        self, selected: Tensor, n_base: int, n_links: int, weights: Tensor, stages: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        """Store what prediction needs of the selected atoms, which are numbered as in the table."""
+        generated, place = selected >= n_base, selected - n_base
+        self.weights = weights.contiguous()
+        self.sources = torch.where(generated, place // max(n_links, 1), _BASE)
+        self.columns = torch.where(generated, place % max(n_links, 1), selected)
+        if self.dictionary is None:
+            used = selected[~generated][1:] - 1
+            self.centers, self.inverse_widths = self.centers[used], self.inverse_widths[used]
+            self.columns[~generated] = torch.arange(len(used) + 1, device=self.device)
+        self.stage_weights = weights.new_zeros(len(stages), *weights.shape)
+        self.stage_ranges = weights.new_zeros(len(stages), 2)
+        for stage, (earlier, span) in enumerate(stages):
+            self.stage_weights[stage, : len(earlier)], self.stage_ranges[stage] = earlier, span
+
+
+def _sweep(
+    table: AtomTable, targets: Callable[[Tensor], Tensor], weights: Tensor, *, leap: bool
+) -> tuple[Tensor, float]:
+    """One iteration's backups, and the size of the last. They run in an orthonormal basis, where size means value."""
+    upper = table.factor.T
+
+    def to_weights(values: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(upper, values, upper=True)
+
+    def backup(values: Tensor) -> Tensor:
+        return values.lerp(upper @ table.regress(targets(to_weights(values))), _STEP)
+
+    values, change = iterate(backup, upper @ weights, _SWEEPS, leap=leap)
+    return to_weights(values), change
+
+
+def _within(values: Tensor, span: Tensor) -> Tensor:
+    """Where ``values`` lie between the two ends of ``span``, from 0 to 1."""
+    return ((values - span[0]) / (span[1] - span[0]).clamp_min(1e-300)).clamp(0, 1)
+
+
+def _clip(q: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Bring ``(n, n_actions)`` values within bounds, and leave the order of the actions as it is."""
+    best = q.amax(1, keepdim=True)
+    return torch.maximum(best.clamp(low, high) + (q - best), low + 1e-6 * (q - best))
