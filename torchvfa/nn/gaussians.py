@@ -1,21 +1,36 @@
 """The arithmetic of Gaussian units, which every RBF layer and Gaussian kernel uses."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 Periods = Sequence[float | None] | None
 
 _RATE = -0.5 / math.log(2)  # in base 2, because exp2 is about four times as fast as exp on a CPU
+_REMOTE = 2.0**22  # expanding a square whose terms are this large costs about 1e-9 of an activation
+_SMALL = 2**13  # up to this many differences, forming them is quicker than preparing the product
+
+
+class _Expansion(NamedTuple):
+    """The exponents as a quadratic in x − origin, and the units that are too remote for it."""
+
+    origin: Tensor
+    coefficients: Tensor
+    constants: Tensor
+    remote: Tensor
 
 
 class Gaussians:
     """``k`` units exp(−½‖(x − c)·s‖²), prepared so that one matrix product evaluates them all.
 
     The product expands the square, which cancels badly away from the origin. So it runs in float64, about the
-    units' own mean, whatever the dtype of the result.
+    units' own mean, whatever the dtype of the result. Units that lie thousands of their widths from that mean are
+    evaluated from differences instead, and so are tiny batches.
 
     Args:
         centers: c, ``(k, d)``.
@@ -29,23 +44,29 @@ class Gaussians:
         rates = (_RATE * inverse_widths.double().square()).expand_as(centers)
         if self._circles:
             rates = torch.cat([rates, rates[:, [i for i, _ in self._circles]]], 1)
-        centers = self._embed(centers)
-        self._origin = ((rates * centers).sum(0) / rates.sum(0).clamp_max(-1e-300)).detach()
-        centers = centers - self._origin
-        slopes = rates * centers
-        self._coefficients = torch.cat([rates, -2 * slopes], 1).mT
-        self._constants = (slopes * centers).sum(1)
+        self._centers, self._rates = self._embed(centers).clone(), rates
+        self._expansion: _Expansion | None = None
 
     def __call__(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """The ``(n, k)`` activations at ``(n, d)`` points."""
-        # The floor keeps subnormal numbers, which are slow, out of the result and out of float64 products of it.
-        exponents = self.exponents(x).to(dtype)
-        return exponents.clamp(-400 if dtype == torch.float64 else -120, 0).exp2_()
+        return activate(self.exponents(x), dtype)
 
     def exponents(self, x: Tensor) -> Tensor:
         """The base-2 logarithms of the activations, in float64."""
-        x = self._embed(x) - self._origin
-        return torch.addmm(self._constants, torch.cat([x * x, x], 1), self._coefficients)
+        x, compiling = self._embed(x), torch.compiler.is_compiling()
+        if self._expansion is None:
+            if not compiling and len(x) * self._centers.numel() <= _SMALL:
+                return _from_differences(x, self._centers, self._rates)
+            self._expansion = _expand(self._centers, self._rates)
+        origin, coefficients, constants, remote = self._expansion
+        offsets = x - origin
+        exponents = torch.addmm(constants, torch.cat([offsets * offsets, offsets], 1), coefficients)
+        if compiling or len(remote):
+            step = x.shape[1] if compiling else 1  # a coordinate at a time saves memory, as a compiler does by itself
+            parts = (tensor.split(step, 1) for tensor in (x, self._centers[remote], self._rates[remote]))
+            exact = functools.reduce(torch.add, (_from_differences(*part) for part in zip(*parts, strict=True)))
+            exponents = exponents.index_copy(1, remote, exact)
+        return exponents
 
     def _embed(self, x: Tensor) -> Tensor:
         x = x.double()
@@ -58,3 +79,37 @@ class Gaussians:
             coordinates[i] = radius * angle.cos()
             coordinates.append(radius * angle.sin())
         return torch.stack(coordinates, 1)
+
+
+def _from_differences(x: Tensor, centers: Tensor, rates: Tensor) -> Tensor:
+    offsets = x[:, None] - centers
+    return (offsets * offsets * rates).sum(2)
+
+
+def _expand(centers: Tensor, rates: Tensor) -> _Expansion:
+    origin = (rates * centers).detach().sum(0) / rates.detach().sum(0).clamp_max(-1e-300)
+    offsets = centers - origin
+    slopes = rates * offsets
+    constants = (slopes * offsets).sum(1)
+    # Stored row by row, the coefficients get their gradient from a product that is three times as fast.
+    coefficients = torch.cat([rates, -2 * slopes], 1).mT.contiguous()
+    return _Expansion(origin, coefficients, constants, true_indices(constants < -_REMOTE))
+
+
+def activate(exponents: Tensor, dtype: torch.dtype) -> Tensor:
+    """Two to the power of ``exponents``, with a floor that keeps out subnormal numbers, which are slow."""
+    floor = -400 if dtype == torch.float64 else -120
+    exponents = exponents.to(torch.promote_types(dtype, torch.float32))
+    # A threshold differentiates in one pass and a clamp in four, but only the clamp trims rounding above 1.
+    floored = functional.threshold(exponents, floor, floor) if exponents.requires_grad else exponents.clamp(floor, 0)
+    return floored.exp2_().to(dtype)
+
+
+def is_batched(vector: Tensor) -> bool:
+    """Whether ``vector`` differs between the members of a ``vmap``, so that no shape may depend on its values."""
+    return not torch.compiler.is_compiling() and torch.func.debug_unwrap(vector).ndim > 1
+
+
+def true_indices(mask: Tensor) -> Tensor:
+    """The indices at which a vector is true, or all of them if it `is_batched`."""
+    return torch.arange(len(mask), device=mask.device) if is_batched(mask) else mask.nonzero()[:, 0]

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from torchvfa.inputs import as_indices, as_matrix, as_tensor, check_count, check_entries, check_number
-from torchvfa.nn.gaussians import Gaussians, Periods
+from torchvfa.nn.gaussians import Gaussians, Periods, activate, is_batched, true_indices
 from torchvfa.parts import Part
 
 
@@ -47,10 +48,16 @@ class RBF(Part, nn.Module):
         """The units in ``slots`` as they are now, prepared for repeated evaluation."""
         return Gaussians(self.centers[slots], self.inverse_widths[slots], self.periods)
 
-    def _outputs(self, x: Tensor, slots: Tensor | slice = slice(None)) -> Tensor:
-        if self.normalize:
-            return (self.gaussians(slots).exponents(x) * math.log(2)).softmax(1).to(self.centers.dtype)
-        return self.gaussians(slots)(x, self.centers.dtype)
+    def _outputs(self, x: Tensor) -> Tensor:
+        return self._activate(self.gaussians().exponents(x))
+
+    def _activate(self, exponents: Tensor) -> Tensor:
+        if not self.normalize:
+            return activate(exponents, self.centers.dtype)
+        # Measured from the nearest unit, nothing underflows. The padding gives an empty layer a maximum.
+        nearest = functional.pad(exponents.detach(), (0, 1), value=-math.inf).amax(1, keepdim=True)
+        shares = activate(exponents - nearest, self.centers.dtype)
+        return shares * shares.sum(1, keepdim=True).reciprocal()
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -115,9 +122,15 @@ class AdaptiveRBF(RBF):
         check_entries("slots", chosen, self.active[chosen], "the indices of active slots")
         self.centers[chosen], self.inverse_widths[chosen], self.active[chosen] = 0, 0, False
 
-    def _outputs(self, x: Tensor, slots: Tensor | slice = slice(None)) -> Tensor:
-        slots = self.slots
-        return self.centers.new_zeros(len(x), self.capacity).index_copy(1, slots, super()._outputs(x, slots))
+    def _outputs(self, x: Tensor) -> Tensor:
+        slots = true_indices(self.active)
+        if torch.compiler.is_compiling() or len(slots) < self.capacity:
+            units = self._activate(self.gaussians(slots).exponents(x))
+            return units.new_zeros(x.shape[0], self.capacity).index_copy(1, slots, units)
+        exponents = self.gaussians().exponents(x)
+        if is_batched(self.active):
+            return self._activate(exponents.masked_fill(~self.active, -1e300)) * self.active
+        return self._activate(exponents)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, capacity={self.capacity}, n_active={self.n_active}"

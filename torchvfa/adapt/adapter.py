@@ -1,0 +1,210 @@
+"""Growing and pruning an `AdaptiveRBF` inside a network that is being trained by gradients."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchvfa.adapt.draft import Draft
+from torchvfa.adapt.optimizers import SlotOptimizer, Slots, as_optimizers
+from torchvfa.adapt.placement import cover, explain
+from torchvfa.adapt.ranks import follow_first, pooled
+from torchvfa.adapt.wiring import Target, find_heads, join, module_input, target_tensors, unwrap
+from torchvfa.inputs import as_tensor, check_count, check_finite, check_number
+from torchvfa.nn.rbf import AdaptiveRBF
+
+_MAX_ROWS = 4096
+
+
+class Adapter:
+    """Adapts a network's `AdaptiveRBF` between optimiser steps, and keeps all that depends on its units in step.
+
+    That is the columns of the linear layers that read it, the optimiser's moments and the target network. In a
+    distributed run every rank must make the same calls: they pool their rows and make the same change.
+
+    Args:
+        network: Any module in which the layer's output goes straight into one or more ``nn.Linear``.
+        optimizer: The network's optimiser, or several.
+        target: A lagged copy of ``network``, or its tensors by name.
+        layer: The layer to adapt, if there are several.
+        growth: The most units that a step adds. By default a 16th of the capacity.
+        tolerance: A unit goes if that changes the next layer's output by less than this share of its variance.
+        patience: For how many calls of `step` a new unit is safe from pruning.
+        process_group: The ranks that train this network. By default all.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        *,
+        target: Target | None = None,
+        layer: AdaptiveRBF | None = None,
+        growth: int | None = None,
+        tolerance: float = 1e-6,
+        patience: int = 2,
+        process_group: Any = None,
+        seed: int = 0,
+    ) -> None:
+        self.network, self.target, self.process_group = unwrap("network", network), target, process_group
+        layers = {
+            name: module
+            for name, module in self.network.named_modules()
+            if isinstance(module, AdaptiveRBF) and layer in (None, module)
+        }
+        if len(layers) != 1:
+            raise ValueError(f"network must hold one AdaptiveRBF, or layer must pick one of its own, got {len(layers)}.")
+        [(self._name, self.layer)] = layers.items()
+        self.growth = max(self.layer.capacity // 16, 1) if growth is None else check_count("growth", growth, 0)
+        self.tolerance = check_number("tolerance", tolerance, 0, 1)
+        self.patience = check_count("patience", patience, 0)
+        self.optimizers = as_optimizers(optimizer)
+        self._generator = torch.Generator().manual_seed(check_count("seed", seed, 0))
+        self._grace = torch.zeros(self.layer.capacity, dtype=torch.long)
+        self._heads: dict[str, int] = {}
+        self._slot_optimizers: list[SlotOptimizer] = []
+        self._target_tensors()
+
+    def step(self, inputs: Any, errors: Any) -> dict[str, float]:
+        """Prune what is useless and grow where it helps, making room if need be. An empty layer is initialised.
+
+        Args:
+            inputs: What the network is called on, or a tuple of its arguments. A few thousand rows are enough.
+            errors: ``(n,)`` or ``(n, m)`` signed errors of the network, such as TD errors.
+
+        Returns:
+            The counts ``basis/added``, ``basis/removed`` and ``basis/n_active``.
+        """
+        points, errors = self._rows(inputs, errors)
+        if not self.layer.n_active:
+            added, removed = self.initialize(inputs), []
+        else:
+            draft = self._draft(points)
+            centers, widths = self._explain(draft, errors, self.growth)
+            spared = self._grace.to(points.device) > 0
+            removed = draft.prune(at_least=len(centers) - draft.n_free, tolerance=self.tolerance, spared=spared)
+            added = draft.grow(centers[: draft.n_free], widths[: draft.n_free])
+            self._grace -= 1
+            self._commit(draft)
+        return {"basis/added": len(added), "basis/removed": len(removed), "basis/n_active": self.layer.n_active}
+
+    def initialize(self, inputs: Any, count: int | None = None) -> Tensor:
+        """Cover ``inputs`` evenly with up to ``count`` units, by default a quarter of the capacity. Return their slots.
+
+        In an empty layer the units take over the next layer's initial weights. Otherwise they replace the present units,
+        and the weights are fitted to give the output that those gave.
+        """
+        count = max(self.layer.capacity // 4, 1) if count is None else check_count("count", count)
+        if count > self.layer.capacity:
+            raise ValueError(f"count must be at most the capacity of {self.layer.capacity}, got {count}.")
+        draft = self._draft(self._rows(inputs)[0])
+        slots = draft.replace(*cover(draft.points, count, self.layer.periods))
+        self._commit(draft)
+        return slots
+
+    def grow(self, inputs: Any, errors: Any, count: int | None = None) -> Tensor:
+        """Add up to ``count`` units, as far as they fit, where errors are high and coverage low. Return their slots."""
+        count = self.growth if count is None else check_count("count", count, 0)
+        points, errors = self._rows(inputs, errors)
+        draft = self._draft(points)
+        slots = draft.grow(*self._explain(draft, errors, min(count, draft.n_free)))
+        self._commit(draft)
+        return slots
+
+    def prune(self, inputs: Any, count: int | None = None) -> Tensor:
+        """Fold the ``count`` least useful units into the rest, or by default all within tolerance. Return their slots."""
+        if count is not None and check_count("count", count, 0) > self.layer.n_active:
+            raise ValueError(f"count must be at most the {self.layer.n_active} active units, got {count}.")
+        draft = self._draft(self._rows(inputs)[0])
+        slots = draft.prune(at_least=count or 0, tolerance=self.tolerance if count is None else 0)
+        self._commit(draft)
+        return slots
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs in order to make the same changes."""
+        return {
+            "generator": self._generator.get_state(),
+            "grace": self._grace.clone(),
+            "heads": dict(self._heads),
+            "steps_left": [optimizer.steps_left.clone() for optimizer in self._slot_optimizers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up from a `state_dict`."""
+        self._generator.set_state(state["generator"].cpu())
+        self._grace.copy_(state["grace"])
+        if state["heads"] and not self._heads:
+            self._connect(state["heads"])
+        for optimizer, steps_left in zip(self._slot_optimizers, state["steps_left"], strict=False):
+            optimizer.steps_left.copy_(steps_left)
+
+    def _rows(self, inputs: Any, errors: Any = None) -> tuple[Tensor, Tensor]:
+        """The layer's inputs and their errors from all ranks, as float64 matrices."""
+        points = module_input(self.network, self.layer, inputs).double()
+        batch = points.shape[:-1]
+        errors = points[..., 0] if errors is None else as_tensor("errors", errors).detach().to(points)
+        if errors.shape[: len(batch)] != batch:
+            raise ValueError(f"errors must have a row for each input, {tuple(batch)}, got shape {tuple(errors.shape)}.")
+        if not errors.numel():
+            raise ValueError(f"inputs and errors must not be empty, got errors of shape {tuple(errors.shape)}.")
+        rows = torch.cat([points.reshape(batch.numel(), -1), errors.reshape(batch.numel(), -1)], 1)
+        rows = pooled(rows, self.process_group)
+        size = self.layer.in_features
+        points, errors = check_finite("inputs", rows[:, :size]), check_finite("errors", rows[:, size:])
+        if not self._heads:
+            self._connect(find_heads(self.network, self.layer, inputs))
+        kept = torch.randperm(len(rows), generator=self._generator)[:_MAX_ROWS]
+        return points[kept], errors[kept]
+
+    def _explain(self, draft: Draft, errors: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        present = draft.layer.gaussians(draft.layer.slots)(draft.points)
+        return explain(draft.points, errors, present, count, self.layer.periods, self._generator)
+
+    def _draft(self, points: Tensor) -> Draft:
+        weights = torch.cat([columns.view().double() for columns in self._columns()], 1)
+        return Draft(self.layer, weights, points)
+
+    def _commit(self, draft: Draft) -> None:
+        """Write a draft into the network, its target and its optimisers."""
+        units, changed = draft.layer.state_dict(), draft.changed
+        # Rounding may differ between machines, so the first rank's draft stands.
+        follow_first([*units.values(), changed, draft.weights], self.process_group)
+        target = self._target_tensors()
+        for name, values in units.items():
+            own = getattr(self.layer, name)
+            for tensor in (own, target.get(join(self._name, name), own)):
+                tensor.detach()[changed] = values[changed].to(tensor)
+        views = [columns.view() for columns in self._columns()]
+        for view, weights in zip(views, draft.weights.split([view.shape[1] for view in views], 1), strict=True):
+            view.copy_(weights)
+        for part in self._trained_parts():
+            if part.tensor.grad is not None:
+                part.view(part.tensor.grad)[changed] = 0
+        for optimizer in self._slot_optimizers:
+            optimizer.reset(changed, self.layer.active & ~changed)
+        self._grace[changed.cpu()] = self.patience
+
+    def _connect(self, heads: dict[str, int]) -> None:
+        if not heads:
+            raise ValueError(
+                "The AdaptiveRBF's output must go straight into an nn.Linear, alone or joined to other inputs, "
+                "and it reaches none unchanged. Remove what lies between them."
+            )
+        self._heads = dict(heads)
+        self._slot_optimizers = [SlotOptimizer(optimizer, self._trained_parts()) for optimizer in self.optimizers]
+
+    def _trained_parts(self) -> list[Slots]:
+        geometry = [Slots(self.layer.centers), Slots(self.layer.inverse_widths)]
+        return geometry + self._columns_in(dict(self.network.named_parameters(remove_duplicate=False)))
+
+    def _columns(self) -> list[Slots]:
+        return self._columns_in(self.network.state_dict()) + self._columns_in(self._target_tensors())
+
+    def _columns_in(self, tensors: Mapping[str, Tensor]) -> list[Slots]:
+        keys = {join(head, "weight"): slice(first, first + self.layer.capacity) for head, first in self._heads.items()}
+        return [Slots(tensors[key], columns) for key, columns in keys.items() if key in tensors]
+
+    def _target_tensors(self) -> Mapping[str, Tensor]:
+        return target_tensors(self.target, join(self._name, "active"))
