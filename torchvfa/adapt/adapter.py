@@ -55,7 +55,9 @@ class Adapter:
             if isinstance(module, AdaptiveRBF) and layer in (None, module)
         }
         if len(layers) != 1:
-            raise ValueError(f"network must hold one AdaptiveRBF, or layer must pick one of its own, got {len(layers)}.")
+            raise ValueError(
+                f"network must hold one AdaptiveRBF, or layer must pick one of its own, got {len(layers)}."
+            )
         [(self._name, self.layer)] = layers.items()
         self.growth = max(self.layer.capacity // 16, 1) if growth is None else check_count("growth", growth, 0)
         self.tolerance = check_number("tolerance", tolerance, 0, 1)
@@ -79,7 +81,7 @@ class Adapter:
         """
         points, errors = self._rows(inputs, errors)
         if not self.layer.n_active:
-            added, removed = self.initialize(inputs), []
+            added, removed = self.initialize(inputs), self.layer.slots[:0]
         else:
             draft = self._draft(points)
             centers, widths = self._explain(draft, errors, self.growth)
@@ -91,16 +93,16 @@ class Adapter:
         return {"basis/added": len(added), "basis/removed": len(removed), "basis/n_active": self.layer.n_active}
 
     def initialize(self, inputs: Any, count: int | None = None) -> Tensor:
-        """Cover ``inputs`` evenly with up to ``count`` units, by default a quarter of the capacity. Return their slots.
+        """Cover ``inputs`` with up to ``count`` units, by default a quarter of the capacity. Return their slots.
 
-        In an empty layer the units take over the next layer's initial weights. Otherwise they replace the present units,
+        In an empty layer the units take the next layer's initial weights. Otherwise they replace the present units,
         and the weights are fitted to give the output that those gave.
         """
         count = max(self.layer.capacity // 4, 1) if count is None else check_count("count", count)
         if count > self.layer.capacity:
             raise ValueError(f"count must be at most the capacity of {self.layer.capacity}, got {count}.")
         draft = self._draft(self._rows(inputs)[0])
-        slots = draft.replace(*cover(draft.points, count, self.layer.periods))
+        slots = draft.replace(*cover(draft.points, count, self._generator))
         self._commit(draft)
         return slots
 
@@ -114,7 +116,7 @@ class Adapter:
         return slots
 
     def prune(self, inputs: Any, count: int | None = None) -> Tensor:
-        """Fold the ``count`` least useful units into the rest, or by default all within tolerance. Return their slots."""
+        """Fold the ``count`` least useful units, by default all within tolerance, into the rest. Return the slots."""
         if count is not None and check_count("count", count, 0) > self.layer.n_active:
             raise ValueError(f"count must be at most the {self.layer.n_active} active units, got {count}.")
         draft = self._draft(self._rows(inputs)[0])
@@ -192,6 +194,10 @@ class Adapter:
                 "The AdaptiveRBF's output must go straight into an nn.Linear, alone or joined to other inputs, "
                 "and it reaches none unchanged. Remove what lies between them."
             )
+        target = self._target_tensors()
+        # A target may copy only a part of the network, such as its critic, but not a part with no head.
+        for head in [head for head in heads if join(head, "weight") in target] or heads:
+            target_tensors(self.target, self.network, head)
         self._heads = dict(heads)
         self._slot_optimizers = [SlotOptimizer(optimizer, self._trained_parts()) for optimizer in self.optimizers]
 
@@ -207,4 +213,4 @@ class Adapter:
         return [Slots(tensors[key], columns) for key, columns in keys.items() if key in tensors]
 
     def _target_tensors(self) -> Mapping[str, Tensor]:
-        return target_tensors(self.target, join(self._name, "active"))
+        return target_tensors(self.target, self.network, self._name)

@@ -85,7 +85,7 @@ class Draft:
 
     def _match(self, points: Tensor, outputs: Tensor) -> None:
         slots, features = self.layer.slots, self.layer(points)
-        self.weights[slots] += least_squares(features[:, slots], outputs - features @ self.weights)
+        self.weights[slots] += least_squares(features[:, slots])(outputs - features @ self.weights)
 
 
 def eliminate_unspared(

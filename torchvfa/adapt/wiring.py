@@ -13,13 +13,14 @@ from torchvfa.inputs import as_tensor
 Target = nn.Module | Mapping[str, Tensor]
 
 
-def target_tensors(target: Target | None, required: str) -> Mapping[str, Tensor]:
-    """A target network's own tensors by name, of which one must be ``required``. No target has none."""
+def target_tensors(target: Target | None, network: nn.Module, part: str) -> Mapping[str, Tensor]:
+    """A target's own tensors by name, if it has all that the submodule ``part`` of ``network`` has, in equal shapes."""
     if target is None:
         return {}
     tensors = dict(target.items()) if isinstance(target, Mapping) else unwrap("target", target).state_dict()
-    if required not in tensors:
-        raise ValueError(f"target must be a copy of network, with the same names, but it has no {required!r}.")
+    for name, own in network.get_submodule(part).state_dict(prefix=join(part, "")).items():
+        if isinstance(own, Tensor) and (name not in tensors or tensors[name].shape != own.shape):
+            raise ValueError(f"target must be a copy of network, but it has no {name!r} of shape {tuple(own.shape)}.")
     return tensors
 
 

@@ -91,8 +91,9 @@ def _expand(centers: Tensor, rates: Tensor) -> _Expansion:
     offsets = centers - origin
     slopes = rates * offsets
     constants = (slopes * offsets).sum(1)
-    # Stored row by row, the coefficients get their gradient from a product that is three times as fast.
-    coefficients = torch.cat([rates, -2 * slopes], 1).mT.contiguous()
+    coefficients = torch.cat([rates, -2 * slopes], 1).mT
+    if not torch.compiler.is_compiling():  # which cannot differentiate through a stride that depends on the data
+        coefficients = coefficients.contiguous()  # makes the product that gives their gradient three times as fast
     return _Expansion(origin, coefficients, constants, true_indices(constants < -_REMOTE))
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -114,7 +115,7 @@ class AdaptiveRBF(RBF):
     def prune(self, slots: Any) -> None:
         """Free the given slots: indices, or a boolean mask over all slots. The other units keep theirs."""
         chosen = torch.atleast_1d(as_tensor("slots", slots, device=self.active.device))
-        if str(getattr(slots, "dtype", "")).endswith("bool"):
+        if slots.dtype == torch.bool if isinstance(slots, Tensor) else np.asarray(slots).dtype == bool:
             if chosen.shape != self.active.shape:
                 raise ValueError(f"slots, as a mask, must have shape ({self.capacity},), got {tuple(chosen.shape)}.")
             chosen = chosen.nonzero()
