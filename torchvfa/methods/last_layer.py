@@ -1,0 +1,201 @@
+"""Refitting the last linear layer of any value network by least squares (LS-DQN; Levine et al., 2017)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from torchvfa.adapt.draft import eliminate_unspared
+from torchvfa.adapt.placement import with_jitter
+from torchvfa.adapt.ranks import follow_first
+from torchvfa.adapt.wiring import Target, find_heads, find_last_linear, module_input, target_tensors, unwrap
+from torchvfa.data import Batches, Data, Transitions
+from torchvfa.inputs import check_choice, check_count, check_entries, check_finite, check_number
+from torchvfa.methods.base import Diagnostics, DivergenceError
+from torchvfa.methods.linear.least_squares import ridge_inverse
+from torchvfa.methods.linear.moments import Moments
+from torchvfa.methods.linear.table import Chunk, FeatureTable
+from torchvfa.methods.targets import Backup, root_mean_square
+from torchvfa.nn.rbf import AdaptiveRBF
+
+_ROOM = 2**25  # float64 features kept between sweeps; beyond this the network is run again in each
+
+
+@torch.no_grad()
+def refit_last_layer(
+    network: nn.Module,
+    data: Data,
+    *,
+    gamma: float,
+    method: str = "fitted_q",
+    prior: float = 0.03,
+    shared: float = 0.0,
+    sweeps: int = 1,
+    max_features: int | None = None,
+    target: Target | None = None,
+    process_group: Any = None,
+) -> Diagnostics:
+    """Solve, in place, for the weights and bias of the ``nn.Linear`` that gives ``network``'s output.
+
+    Args:
+        network: From ``(n, d)`` states to Q, ``(n, n_actions)``, or to V, ``(n, 1)``.
+        data: Transitions, or a re-iterable of them.
+        method: ``"fitted_q"`` regresses on r + γ·max Q′. ``"lstd"`` finds the greedy policy's fixed point.
+        prior: The pull toward the present weights: a ridge, as a share of the features' mean square.
+        shared: How many times more freely the actions' weights may change together than apart. Above zero, the
+            values of rarely taken actions follow the others'.
+        sweeps: How many times to renew the regression's targets, or the greedy policy, and solve again.
+        max_features: If given, only so many of the layer's inputs keep a weight. The rest are folded into them, and
+            pruned if they are the units of an `AdaptiveRBF` that nothing else reads.
+        target: A target network, or its tensors by name. It becomes a copy of the refitted network.
+        process_group: In a distributed run, the ranks that take the first one's result. By default all.
+
+    Returns:
+        ``value/bellman_error`` after the refit, and ``basis/n_active``, the number of inputs fitted.
+    """
+    solver = _Solver(
+        gamma := check_number("gamma", gamma, 0, 1),
+        check_number("prior", prior, 0, strict=True),
+        check_number("shared", shared, 0),
+        check_count("sweeps", sweeps),
+    )
+    solve = solver.lstd if check_choice("method", method, ("fitted_q", "lstd")) == "lstd" else solver.fitted_q
+    limit = None if max_features is None else check_count("max_features", max_features)
+    layer = _LastLayer(unwrap("network", network), data, process_group)
+    copies = target_tensors(target, layer.network, "")
+
+    table = layer.table()
+    weights = solve(table, layer.read())
+    if limit is not None and len(layer.columns) > limit:
+        weights = layer.thin(weights, sum(chunk.phi.mT @ chunk.phi for chunk in table), limit)
+        table = layer.table()
+        weights = solve(table, weights)
+    layer.write(weights)
+    for name, tensor in layer.network.state_dict().items():
+        if isinstance(copies.get(name), Tensor):
+            copies[name].copy_(tensor)
+    errors = [
+        _backup(chunk, weights, gamma).errors(chunk.phi @ weights, chunk.next_phi @ weights, chunk.data.reward)
+        for chunk in table
+    ]
+    return {"value/bellman_error": root_mean_square(torch.cat(errors)), "basis/n_active": len(layer.columns)}
+
+
+class _LastLayer:
+    """A network's last linear layer as ``(k, outputs)`` weights on features, of which the last stands for the bias."""
+
+    def __init__(self, network: nn.Module, data: Data, process_group: Any) -> None:
+        self.network, self._process_group = network, process_group
+        sample = next(iter(Batches(data))).state[:2].cpu().numpy()
+        self.name = find_last_linear(network, sample)
+        self._linear = cast(nn.Linear, network.get_submodule(self.name))
+        self._batches = Batches(data, self._prepare)
+        self.columns = torch.arange(self._linear.in_features, device=self._linear.weight.device)
+        self._source: AdaptiveRBF | None = None
+        for module in network.modules():
+            if not isinstance(module, AdaptiveRBF) or module.capacity != self._linear.in_features:
+                continue
+            if list(find_heads(network, module, sample)) == [self.name]:
+                self._source, self.columns = module, module.slots
+
+    def table(self) -> FeatureTable:
+        return FeatureTable(self._features, self._batches, room=_ROOM)
+
+    def read(self) -> Tensor:
+        bias = [] if self._linear.bias is None else [self._linear.bias[None]]
+        return torch.cat([self._linear.weight.mT[self.columns], *bias]).double()
+
+    def write(self, weights: Tensor) -> None:
+        weights = weights.to(self._linear.weight.dtype).contiguous()
+        follow_first([weights], self._process_group)
+        if not weights.isfinite().all():
+            raise DivergenceError("The refit found no finite weights. Raise prior, or lower gamma.")
+        self._linear.weight[:, self.columns] = weights[: len(self.columns)].mT
+        if self._linear.bias is not None:
+            self._linear.bias.copy_(weights[-1])
+
+    def thin(self, weights: Tensor, gram: Any, limit: int) -> Tensor:
+        """Keep ``limit`` columns, and return the weights with the others folded in."""
+        size = len(self.columns)
+        is_bias = torch.arange(len(weights), device=weights.device) >= size
+        removed, weights = eliminate_unspared(with_jitter(gram), weights, is_bias, at_least=size - limit)
+        follow_first([removed], self._process_group)
+        self.write(weights.masked_fill(removed[:, None], 0))
+        if self._source is not None:
+            self._source.prune(self.columns[removed[:size]])
+        self.columns = self.columns[~removed[:size]]
+        return weights[~removed]
+
+    def _features(self, state: Tensor) -> Tensor:
+        phi = module_input(self.network, self._linear, state.to(self._linear.weight))[:, self.columns].double()
+        check_finite("The last layer's input", phi)
+        return phi if self._linear.bias is None else nn.functional.pad(phi, (0, 1), value=1.0)
+
+    def _prepare(self, batch: Transitions) -> Transitions:
+        outputs = self._linear.out_features
+        if outputs > 1:
+            if batch.action is None:
+                raise ValueError(f"data must have actions, since network has {outputs} outputs, got none.")
+            check_entries("action", batch.action, batch.action < outputs, f"indices of the network's {outputs} outputs")
+        return batch.to(self._linear.weight.device)
+
+
+def _backup(chunk: Chunk, weights: Tensor, gamma: float) -> Backup:
+    if weights.shape[1] == 1:
+        return chunk.backup(None, gamma=gamma, lam=0, n_actions=None)
+    return chunk.backup(weights, gamma=gamma, lam=0, n_actions=weights.shape[1])
+
+
+@dataclass(frozen=True)
+class _Solver:
+    """Solves A·w + P·(w − start) = b, where P is the prior's precision."""
+
+    gamma: float
+    prior: float
+    shared: float
+    sweeps: int
+
+    def lstd(self, table: FeatureTable, start: Tensor) -> Tensor:
+        weights = start
+        for _ in range(self.sweeps):
+            moments = _moments(table, weights, self.gamma)
+            weights = self._factor(moments, start)(moments.targets.mT)
+        return weights
+
+    def fitted_q(self, table: FeatureTable, start: Tensor) -> Tensor:
+        solve, outputs = self._factor(_moments(table, start, 0.0), start), start.shape[1]
+        # Repeated regressions can diverge, so values are held to what the rewards, or the present network, allow.
+        horizon = 1 / max(1 - self.gamma, 1e-12)
+        possible = [part for chunk in table for part in ((chunk.next_phi @ start).amax(1), horizon * chunk.data.reward)]
+        low, high = torch.cat([start.new_zeros(1), *possible]).aminmax()
+        weights = start
+        for _ in range(self.sweeps):
+            sums = torch.zeros_like(start)
+            for chunk in table:
+                data, next_value = chunk.data, (chunk.next_phi @ weights).amax(1).clamp(low, high)
+                trained = 1 if data.action is None or outputs == 1 else nn.functional.one_hot(data.action, outputs)
+                sums.addmm_(chunk.phi.mT, trained * (data.reward + data.discount(self.gamma) * next_value)[:, None])
+            weights = solve(sums)
+        return weights
+
+    def _factor(self, moments: Moments, start: Tensor) -> Callable[[Tensor], Tensor]:
+        """The map from n·b to the weights, both ``(k, outputs)``."""
+        k, outputs = start.shape
+        ridge = self.prior * moments.scales.mean_squares.mean().clamp_min(1e-300)
+        matrix = moments.matrix
+        explained = matrix @ start.mT.reshape(-1, 1)
+        # Across actions the prior's covariance is I + shared·11ᵀ, whose inverse is I less a constant.
+        matrix.view(outputs, k, outputs, k).diagonal(0, 1, 3).sub_(ridge * self.shared / (1 + outputs * self.shared))
+        inverse, count = ridge_inverse(matrix, ridge.expand(len(matrix))), moments.scales.count
+        return lambda sums: start + inverse(sums.mT.reshape(-1, 1) / count - explained).reshape(outputs, k).mT
+
+
+def _moments(table: FeatureTable, weights: Tensor, gamma: float) -> Moments:
+    """A and b for the policy that is greedy in ``weights``."""
+    moments = Moments().to(weights.device)
+    moments.reset(*weights.shape)
+    for chunk in table:
+        moments.add(chunk, _backup(chunk, weights, gamma))
+    return moments
