@@ -1,0 +1,80 @@
+"""The Lightning callback that grows and prunes a layer inside the user's own module."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from torchvfa.adapt import Adapter
+from torchvfa.inputs import check_count
+
+
+class AdaptLayer(Callback):
+    """Runs an `Adapter` on the latest batches. An empty layer is initialised from the first.
+
+    ``training_step`` must return a dict that has, beside the loss, ``"inputs"`` (what the network was called on: a
+    tensor, or a tuple of them) and ``"errors"`` (its signed errors, a row for each input).
+
+    Args:
+        network: The name of the submodule that holds the `AdaptiveRBF`. By default the whole module.
+        target: The name of its target network.
+        every: Optimiser steps between adaptations.
+        samples: About how many of the latest rows each looks at.
+        options: As for `Adapter`.
+    """
+
+    adapter: Adapter
+
+    def __init__(
+        self, network: str = "", *, target: str | None = None, every: int = 100, samples: int = 2048, **options: Any
+    ) -> None:
+        self.network, self.target, self.options = network, target, options
+        self.every, self.samples = check_count("every", every), check_count("samples", samples)
+        self._batches: deque[tuple[Tensor, ...]] = deque()
+        self._saved: dict[str, Any] = {}
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(network=self.network)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.adapter.state_dict() if hasattr(self, "adapter") else self._saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict  # for the adapter, which needs optimisers that do not exist yet
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        target = None if self.target is None else pl_module.get_submodule(self.target)
+        self.adapter = Adapter(pl_module.get_submodule(self.network), trainer.optimizers, target=target, **self.options)
+        if self._saved:
+            self.adapter.load_state_dict(self._saved)
+        self._saved, self._last = {}, trainer.global_step
+        self._batches.clear()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._remember(outputs)
+        due = trainer.global_step // self.every > self._last // self.every or not self.adapter.layer.n_active
+        if due and self._batches:
+            *inputs, errors = map(torch.cat, zip(*self._batches, strict=True))
+            report = self.adapter.step(tuple(inputs), errors)
+            pl_module.log_dict({key: float(value) for key, value in report.items()}, on_step=True, on_epoch=False)
+            self._last = trainer.global_step
+            self._batches.clear()
+
+    def _remember(self, outputs: Any) -> None:
+        if outputs is None or (isinstance(outputs, Mapping) and not outputs):  # a skipped step
+            return
+        if not isinstance(outputs, Mapping) or not {"inputs", "errors"} <= outputs.keys():
+            found = list(outputs) if isinstance(outputs, Mapping) else type(outputs).__name__
+            raise ValueError(
+                f'AdaptLayer needs training_step to return a dict with "inputs" and "errors", got {found}.'
+            )
+        inputs = outputs["inputs"] if isinstance(outputs["inputs"], tuple) else (outputs["inputs"],)
+        self._batches.append(tuple(tensor.detach().clone() for tensor in (*inputs, outputs["errors"])))
+        if (len(self._batches) - 1) * len(outputs["errors"]) >= self.samples:
+            self._batches.popleft()
