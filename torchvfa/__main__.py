@@ -1,14 +1,14 @@
 """The ``torchvfa`` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from torchvfa import evaluate, storage
+from torchvfa.catalog import shipped_configs
 from torchvfa.data.environments import make_env
-
-_USER_ERRORS = (ValueError, TypeError, RuntimeError, OSError, ImportError, MemoryError, argparse.ArgumentError)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     scoring.add_argument("--seed", type=int, default=0, help="the first episode's seed (default: 0)")
     scoring.add_argument("--max_steps", type=int, help="cut episodes here (default: the time limit, or else 10,000)")
     scoring.add_argument("--render", action="store_true", help="show the episodes in a window")
+    commands.add_parser("configs", help="list the shipped configs, which `fit --config` takes by name")
     options, rest = parser.parse_known_args(arguments)
     try:
         if options.command == "fit":
@@ -30,10 +31,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
             fit(rest)
         elif rest:
-            raise ValueError(f"evaluate does not take {' '.join(rest)}. See `torchvfa evaluate --help`.")
+            raise ValueError(f"{options.command} does not take {' '.join(rest)}. See its --help.")
+        elif options.command == "configs":
+            for name, path in shipped_configs().items():
+                print(f"{name:32}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('#')}")
         else:
             _evaluate(options)
-    except _USER_ERRORS as error:
+    except Exception as error:
+        if os.environ.get("TORCHVFA_TRACEBACK"):
+            raise
         sys.exit(f"torchvfa: error: {_one_line(error)}")
 
 
@@ -55,6 +61,8 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 def _one_line(error: Exception) -> str:
     text = " ".join(str(error).split())
+    if not isinstance(error, ValueError | TypeError | OSError | argparse.ArgumentError):
+        text = f"{type(error).__name__}: {text} (set TORCHVFA_TRACEBACK=1 to see where)"
     return text if len(text) <= 500 else f"{text[:250]} … {text[-250:]}"
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,11 @@ def _before_load(module: FittedModule, state: dict[str, Any], prefix: str, *_: A
     module._make_room(state, prefix)
 
 
-def describe(value: Any) -> Any:
-    """Turn ``value`` into a tree of class names and plain arguments that ``torch.load(weights_only=True)`` accepts."""
+def describe(value: Any, *, without: Collection[str] = ()) -> Any:
+    """Turn ``value`` into a tree of class names and plain arguments that ``torch.load(weights_only=True)`` accepts.
+
+    ``without`` names arguments of ``value`` itself to leave out.
+    """
     if isinstance(value, np.generic):
         return value.item()
     if value is None or type(value) in (bool, int, float, str, torch.dtype):
@@ -62,7 +66,8 @@ def describe(value: Any) -> Any:
         return {"items": {key: describe(item) for key, item in value.items()}}
     for name, cls in _REGISTRY.items():
         if type(value) is cls:
-            return {"class": name, "arguments": {key: describe(item) for key, item in _arguments(value).items()}}
+            arguments = {key: describe(item) for key, item in _arguments(value).items() if key not in without}
+            return {"class": name, "arguments": arguments}
     return {"foreign": getattr(value, "__qualname__", type(value).__qualname__)}
 
 
@@ -88,10 +93,16 @@ def build(tree: Any) -> Any:
         return tree
     if "items" in tree:
         return {key: build(item) for key, item in tree["items"].items()}
+    cls = registered(tree)
+    arguments = {key: build(item) for key, item in tree["arguments"].items()}
+    return nn.Sequential(OrderedDict(arguments)) if cls is nn.Sequential else cls(**arguments)
+
+
+def registered(tree: dict[str, Any]) -> type:
+    """The class that a description names, if it is one that a file may ask for."""
     if tree.get("class") not in _REGISTRY:
         raise ValueError(
             f"The saved method uses {tree.get('foreign') or tree.get('class')}, which is not part of torchvfa. "
             "Build the method as you did for training and call load(path, into=method)."
         )
-    cls, arguments = _REGISTRY[tree["class"]], {key: build(item) for key, item in tree["arguments"].items()}
-    return nn.Sequential(OrderedDict(arguments)) if cls is nn.Sequential else cls(**arguments)
+    return _REGISTRY[tree["class"]]

@@ -1,64 +1,95 @@
 """``torchvfa fit``: a LightningCLI with shortcuts for the usual options."""
 
+import argparse
+import contextlib
+import itertools
+import json
 import logging
 import re
 import shlex
+import sys
 import warnings
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from torchvfa import storage
+from torchvfa.catalog import find_config
+from torchvfa.training.checkpoints import AtomicCheckpointIO, LatestCheckpoint
 from torchvfa.training.loop import Loop
 from torchvfa.training.progress import RoundProgress
+from torchvfa.training.resuming import saved_config
 
 DEFAULT_STEPS = 20_000
 _REPORTED_EPISODES = 20
+_HARMLESS = ".*(LeafSpec|LightningCLI's args parameter|available but not used|Starting from v1.9.0)"
 
 
 def fit(arguments: Sequence[str]) -> None:
     """Train as the arguments say, then print the greedy return and where the results are."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="jsonargparse|lightning", category=DeprecationWarning)
-        warnings.filterwarnings("ignore", ".*(LeafSpec|LightningCLI's args parameter|GPU available but not used)")
-        cli = _FitCLI(list(arguments))
-        loop, trainer, resumed = cli.model, cli.trainer, cli.config.ckpt_path
-        trainer.fit(loop, ckpt_path=resumed and storage.find(resumed), weights_only=True)
-    checkpoint = Path(trainer.log_dir or cli.config.logdir) / "checkpoints" / "last.ckpt"
-    trainer.save_checkpoint(checkpoint, weights_only=False)
-    if trainer.is_global_zero:
+        warnings.filterwarnings("ignore", _HARMLESS)
+        cli = FitCLI(arguments)
+        cli.train()
+    loop = cli.model
+    if cli.trainer.is_global_zero:
         if loop.env_id and loop.method.can_act:
             print(f"Greedy return: {loop.greedy_return(_REPORTED_EPISODES):.2f} over {_REPORTED_EPISODES} episodes")
-        print(f"Checkpoint:    {checkpoint}")
+        if cli.checkpoint:
+            print(f"Checkpoint:    {cli.checkpoint.path}")
         print(f"TensorBoard:   tensorboard --logdir {shlex.quote(cli.config.logdir)}")
 
 
-class _FitCLI(LightningCLI):
-    def __init__(self, arguments: list[str]) -> None:
+class FitCLI(LightningCLI):
+    """Builds ``model``, the loop, and ``trainer`` from the arguments of ``torchvfa fit``."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        for flags in (["--ckpt_path"], ["--data"], ["--steps"], ["--trainer.max_steps"], ["--trainer.max_epochs"]):
+            early.add_argument(*flags)
+        early.add_argument("-c", "--config", action="append", default=[])
+        self._typed = vars(early.parse_known_args(arguments)[0])
+        self.checkpoint: LatestCheckpoint | None = None
+        configs = {name: str(find_config(name)) for name in self._typed["config"]}
         super().__init__(
             Loop,
-            args=arguments,
+            args=self._base_arguments() + _with_configs(arguments, configs),
             run=False,
             subclass_mode_model=True,
-            seed_everything_default=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            trainer_defaults={"accelerator": "cpu", "enable_model_summary": False, "max_epochs": -1},
             parser_kwargs={"prog": "torchvfa fit", "description": "Train a method.", "exit_on_error": False},
         )
 
+    def train(self) -> None:
+        """Run the loop. However that ends, the checkpoint holds the last complete round."""
+        trainer, resumed = self.trainer, self.config.ckpt_path
+        try:
+            trainer.fit(self.model, ckpt_path=resumed and storage.find(resumed))
+        except BaseException as error:
+            if self.checkpoint and self.model.rounds_run:
+                if trainer.world_size == 1:  # other processes may be past joining in
+                    self.checkpoint.save(trainer)
+                cause = "Interrupted" if isinstance(error, SystemExit | KeyboardInterrupt) else "Failed"
+                place = shlex.quote(str(self.checkpoint.path))
+                print(f"{cause} after round {trainer.global_step}. To go on, add --ckpt_path {place}", file=sys.stderr)
+            raise
+        if self.checkpoint:
+            self.checkpoint.save(trainer)
+
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--env", type=str | None, help="A Gymnasium id, or module:Name-v0 for your own.")
-        parser.add_argument(
-            "--steps", type=int | None, help="Environment steps to train for (20,000 if nothing limits it)."
-        )
+        parser.add_argument("--data", type=str | None, help="An .npz file of logged transitions to learn from.")
+        parser.add_argument("--steps", type=int | None, help="Environment steps in all: 20,000 if there is no limit.")
         parser.add_argument("--seed", type=int, default=0, help="Seeds the environment, exploration and the method.")
         parser.add_argument("--logdir", type=str, default="logs", help="Each run gets a new folder in this one.")
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint, or a run's folder, to resume from.")
@@ -66,33 +97,82 @@ class _FitCLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Loop, "model", subclass_mode=True)
         parser.add_lightning_class_args(pl.Trainer, "trainer")
-        parser.set_defaults({f"trainer.{key}": value for key, value in self.trainer_defaults.items()})
+        parser.set_defaults({"trainer.accelerator": "cpu", "trainer.enable_model_summary": False})
 
     def before_instantiate_classes(self) -> None:
-        config = self.config
+        """Pass the shortcuts on to the loop and its method."""
+        config, loop, trainer = self.config, self.config.model.init_args, self.config.trainer
         pl.seed_everything(config.seed, verbose=False)
-        loop = config.model.init_args
-        for key in ("env", "steps"):
-            loop[key] = loop[key] if config[key] is None else config[key]
-        if loop.steps is None and config.trainer.max_steps < 0 and config.trainer.max_epochs == -1:
-            loop.steps = None if config.trainer.max_time or not loop.env else DEFAULT_STEPS
+        if config.data is not None and "data" not in loop:
+            raise ValueError(f"--data needs the PolicyIteration loop, got {config.model.class_path}.")
+        for key in ("env", "data", "steps"):
+            if config[key] is not None:
+                loop[key] = config[key]
+        if loop.env is None and loop.get("data") is None:
+            raise ValueError("There is nothing to learn from. Pass --env ID, --data FILE.npz or --config FILE.")
+        # A limit on the command line replaces the config's limits.
+        rounds_typed = self._typed["trainer.max_steps"] or self._typed["trainer.max_epochs"]
+        if rounds_typed and not self._typed["steps"]:
+            loop.steps = config.steps = None
+        elif self._typed["steps"] and not rounds_typed:
+            trainer.max_steps = -1
+        trainer.max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+        if loop.env and loop.steps is None and trainer.max_steps == trainer.max_epochs == -1 and not trainer.max_time:
+            loop.steps = DEFAULT_STEPS
         for arguments in (loop, loop.method.get("init_args", {})):
-            if "seed" in arguments and not arguments["seed"]:
+            if "seed" in arguments and (config.seed or arguments["seed"] is None):
                 arguments["seed"] = config.seed
 
     def instantiate_trainer(self, **overrides: Any) -> pl.Trainer:
-        options = self.config_init.trainer
-        callbacks = options.callbacks or []
-        callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-        if options.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+        options, loop = self.config_init.trainer, self.model
+        name = re.sub(r"[^\w-]+", "_", f"{loop.env_id or 'data'}_{type(loop.method).__name__}")
+        folder = _new_folder(Path(self.config.logdir) / name) or Path(self.config.logdir)
+        callbacks, plugins = _as_list(options.callbacks), [*_as_list(options.plugins), AtomicCheckpointIO()]
+        if options.enable_progress_bar is not False and not any(isinstance(one, ProgressBar) for one in callbacks):
             callbacks.append(RoundProgress())
-        if options.enable_checkpointing is not False and not any(isinstance(c, ModelCheckpoint) for c in callbacks):
-            every = timedelta(seconds=5)
-            callbacks.append(ModelCheckpoint(filename="last", train_time_interval=every, enable_version_counter=False))
+        if options.enable_checkpointing is not False:
+            self.checkpoint = LatestCheckpoint(folder / "checkpoints" / "last.ckpt")
+            callbacks.append(self.checkpoint)
         if options.logger in (None, True):
-            name = re.sub(r"[^\w-]+", "_", self.model.env_id or "data") + "_" + type(self.model.method).__name__
-            overrides["logger"] = TensorBoardLogger(self.config.logdir, name, default_hp_metric=False)
-        return super().instantiate_trainer(callbacks=callbacks, **overrides)
+            overrides["logger"] = TensorBoardLogger(self.config.logdir, name, folder.name, default_hp_metric=False)
+        return super().instantiate_trainer(callbacks=callbacks, plugins=plugins, default_root_dir=folder, **overrides)
+
+    def _base_arguments(self) -> list[str]:
+        """What the rest of the command line overrides: a resumed run's own settings, or else the default agent."""
+        if self._typed["config"]:
+            return []
+        if self._typed["ckpt_path"]:
+            config = saved_config(storage.read(storage.find(self._typed["ckpt_path"]))[storage.HEADER])
+            return [f"--config={json.dumps(config).replace('Infinity', '.inf')}"]
+        loop = "PolicyIteration" if self._typed["data"] else "TrajectoryTD"
+        return [f"--model=torchvfa.training.{loop}", "--model.method=torchvfa.methods.AdaptiveQ"]
 
     def _set_seed(self) -> None:
         """``--seed`` stands in for ``--seed_everything``."""
+
+
+def _with_configs(arguments: Sequence[str], paths: dict[str, str]) -> list[str]:
+    """``arguments`` with each config's name replaced by its path."""
+    resolved = []
+    for previous, argument in itertools.pairwise(["", *arguments]):
+        flag, _, name = argument.partition("=")
+        if previous in ("-c", "--config"):
+            resolved.append(paths[argument])
+        else:
+            resolved.append(f"{flag}={paths[name]}" if flag == "--config" and name else argument)
+    return resolved
+
+
+@rank_zero_only
+def _new_folder(parent: Path) -> Path:
+    """Claim the first free ``version_N``, even if other runs are starting at the same moment."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for version in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            (parent / f"version_{version}").mkdir()
+            break
+    return parent / f"version_{version}"
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]

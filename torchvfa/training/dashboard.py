@@ -1,6 +1,5 @@
 """The callback that writes hyperparameters, histograms and pictures to TensorBoard."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +12,8 @@ from torch.utils.tensorboard.summary import hparams
 from torchvfa.inputs import check_count
 from torchvfa.parts import describe
 from torchvfa.training import pictures
+from torchvfa.training.pacing import Pacer
 
-_TIME_SHARE = 0.04
 _SAMPLE_ROWS = 2000
 
 
@@ -32,10 +31,9 @@ class Dashboard(pl.Callback):
         self.axes = (check_count("axes", axes[0], 0), check_count("axes", axes[1], 0))
         self._states: list[Tensor] = []
         self._drawn_at = -1
-        self._due = 0.0
 
     def on_train_start(self, trainer: pl.Trainer, loop: Any) -> None:
-        self._due = time.monotonic() + 0.1 / _TIME_SHARE
+        self._pacer = Pacer(0.04, pause=2.0)
         settings = {"env": loop.env_id, "seed": loop.seed} | dict(_flatten(describe(loop.method), "method"))
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
@@ -49,10 +47,9 @@ class Dashboard(pl.Callback):
             self._states.append(state[:: 1 + len(state) // _SAMPLE_ROWS].cpu().double())
             if sum(map(len, self._states)) > 2 * _SAMPLE_ROWS:
                 self._states = [torch.cat(self._states)[::2]]
-        if trainer.global_step % self.every == 0 if self.every else time.monotonic() >= self._due:
-            start = time.monotonic()
-            self._draw(trainer, loop)
-            self._due = start + (time.monotonic() - start) / _TIME_SHARE
+        if trainer.global_step % self.every == 0 if self.every else self._pacer.due:
+            with self._pacer.running():
+                self._draw(trainer, loop)
 
     def on_train_end(self, trainer: pl.Trainer, loop: Any) -> None:
         if self._drawn_at != trainer.global_step:

@@ -15,12 +15,14 @@ from torchvfa.data.environments import Environment
 from torchvfa.inputs import check_count
 from torchvfa.methods import Method
 from torchvfa.methods.base import Diagnostics
+from torchvfa.parts import Part, describe
 from torchvfa.training.dashboard import Dashboard
+from torchvfa.training.resuming import check_same_parts
 
 ROUNDS_PER_EPOCH = 100
 
 
-class Loop(pl.LightningModule):
+class Loop(Part, pl.LightningModule):
     """A training step is one round: gather data, update the method, log. ``max_steps`` counts rounds.
 
     A subclass writes `run_round`. Every round is logged, against environment steps.
@@ -37,6 +39,7 @@ class Loop(pl.LightningModule):
 
     Attributes:
         env_steps: The environment steps taken so far.
+        rounds_run: The rounds that this object has completed, without those of a run that it resumed.
         latest: The transitions of the latest round.
     """
 
@@ -56,10 +59,10 @@ class Loop(pl.LightningModule):
             raise TypeError(f"method must be a torchvfa method, got {type(method).__name__}.")
         self.method, self.env, self.grid_points = method, env, grid_points
         self.steps = None if steps is None else check_count("steps", steps)
-        self.exploration = exploration
+        self._exploration, self._seed_given = exploration, seed is not None
         self.evaluate_every = None if evaluate_every is None else check_count("evaluate_every", evaluate_every)
         self.seed = int(torch.randint(2**31, ())) if seed is None else check_count("seed", seed, 0)
-        self.env_steps = 0
+        self.env_steps = self.rounds_run = 0
         self.latest: Transitions | None = None
         self.env_id = env if isinstance(env, str) else getattr(getattr(env, "spec", None), "id", None)
         self._collector = None if env is None else self._open(rank=0)
@@ -68,6 +71,7 @@ class Loop(pl.LightningModule):
                 method.bind(self._collector.spaces)
         if evaluate_every and not (self.env_id and method.can_act):
             raise ValueError("evaluate_every needs a method that can act and an environment made from an id.")
+        self._mark_complete()
         self._frozen: list[nn.Parameter] = []
         # Lightning counts optimiser steps and DDP wants a gradient, so each round steps an optimiser on this.
         self.tick = nn.Parameter(torch.zeros(()))
@@ -87,7 +91,7 @@ class Loop(pl.LightningModule):
         steps = steps if self.steps is None else min(steps, self.steps - self.env_steps)
         share = len(range(self.global_rank, steps, world))
         policy = self.method.policy if self.method.can_act else None
-        exploration = (self.exploration or self.method.exploration) if policy else None
+        exploration = self.exploration if policy else None
         if exploration and self.env_steps == 0 and self.method.n_actions:  # Q knows nothing yet
             exploration = Exploration(1.0, max_hold=exploration.max_hold)
         mine = None
@@ -111,6 +115,11 @@ class Loop(pl.LightningModule):
             return float(evaluate(self.method, env, episodes=episodes).mean())
 
     @property
+    def exploration(self) -> Exploration:
+        """The exploration that was given, or else the method's own, which may change as it learns."""
+        return self._exploration or self.method.exploration
+
+    @property
     def log_step(self) -> int:
         """The x axis of the logs: environment steps, or rounds when there is no environment."""
         return self.env_steps or self.global_step
@@ -118,6 +127,8 @@ class Loop(pl.LightningModule):
     def training_step(self, *_: Any) -> Tensor:
         with torch.no_grad():
             metrics = self.run_round()
+            self.rounds_run += 1
+            self._mark_complete()
             if self.evaluate_every and (self.global_step + 1) % self.evaluate_every == 0:
                 metrics["policy/greedy_return"] = self.greedy_return()
         # `self.log` costs more than many rounds do, and writes only every `log_every_n_steps`.
@@ -148,6 +159,7 @@ class Loop(pl.LightningModule):
         if self._collector and self.global_rank:
             self._collector.close()
             self._collector = self._open(self.global_rank)
+            self._mark_complete()
         # No gradient reaches the method, and DDP would wait for one.
         self._frozen = [parameter for parameter in self.method.parameters() if parameter.requires_grad]
         self.method.requires_grad_(False)
@@ -157,15 +169,36 @@ class Loop(pl.LightningModule):
             parameter.requires_grad_(True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        collectors = self._from_all_ranks(self._collector.state_dict()) if self._collector else []
-        loop = {"env": self.env_id, "env_steps": self.env_steps, "collectors": collectors}
-        checkpoint[storage.HEADER] = storage.header(self.method) | loop
+        env_steps, collector = self._completed
+        checkpoint[storage.HEADER] = storage.header(self.method) | {
+            "loop": self._describe(),
+            "env": self.env_id,
+            "seed": self.seed,
+            "max_steps": self.trainer.max_steps,
+            "env_steps": env_steps,
+            "collectors": self._from_all_ranks(collector) if collector else [],
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint[storage.HEADER]
-        self.env_steps = saved["env_steps"]
+        check_same_parts(saved["method"], describe(self.method))
+        if saved["env"] != self.env_id:
+            raise ValueError(f"env must be {saved['env']}, as in the checkpoint, got {self.env_id}.")
+        if self._seed_given and saved["seed"] != self.seed:
+            raise ValueError(f"seed must be {saved['seed']}, as in the checkpoint, got {self.seed}.")
+        self.seed, self.env_steps = saved["seed"], saved["env_steps"]
         if self._collector and self.global_rank < len(saved["collectors"]):
             self._collector.load_state_dict(saved["collectors"][self.global_rank])
+        self._mark_complete()
+
+    def _describe(self) -> dict[str, Any]:
+        """The loop's own settings. Only an exploration that was given counts as one."""
+        tree = describe(self, without=("method", "env", "data", "exploration"))
+        return tree | {"arguments": tree.get("arguments", {}) | {"exploration": describe(self._exploration)}}
+
+    def _mark_complete(self) -> None:
+        """Note where collection stands between rounds, so that a checkpoint never holds half of one."""
+        self._completed = self.env_steps, self._collector and self._collector.state_dict()
 
     def _open(self, rank: int) -> Collector:
         assert self.env is not None

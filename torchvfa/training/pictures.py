@@ -85,7 +85,7 @@ class _Plane:
     def show(self, plot: Axes, layer: Tensor) -> None:
         discrete = not layer.is_floating_point()
         actions = {"cmap": colormaps["coolwarm"].resampled(self.n_actions), "clim": (-0.5, self.n_actions - 0.5)}
-        grid, extent = layer.view(_RESOLUTION, _RESOLUTION).T, (*self.spans[0], *self.spans[1])
+        grid, extent = layer.view(_RESOLUTION, _RESOLUTION).T.numpy(), (*self.spans[0], *self.spans[1])
         image = plot.imshow(grid, origin="lower", extent=extent, aspect="auto", interpolation="nearest")
         image.set(**actions if discrete else {})
         plot.figure.colorbar(image, ticks=MaxNLocator(6, integer=discrete), fraction=0.06)
@@ -104,7 +104,9 @@ class _Plane:
         sizes = 2 * widths[:, self.axes].minimum(10 * torch.tensor([high - low for low, high in self.spans]))
         places = centers[:, self.axes].numpy()
         style = {"facecolors": "none", "edgecolors": colors, "linewidths": 0.6, "offset_transform": plot.transData}
-        plot.add_collection(EllipseCollection(sizes[:, 0], sizes[:, 1], 0, units="xy", offsets=places, **style))
+        plot.add_collection(
+            EllipseCollection(sizes[:, 0].numpy(), sizes[:, 1].numpy(), 0, units="xy", offsets=places, **style)
+        )
         plot.scatter(places[:, 0], places[:, 1], s=4, c=colors)
 
 

@@ -1,0 +1,157 @@
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import pytest
+import torch
+
+from torchvfa import collect, evaluate, load, storage
+from torchvfa.__main__ import main
+from torchvfa.catalog import find_config
+from torchvfa.envs.swing_up import SwingUp
+
+SWING_UP = ["fit", "--config", "eg_td_swing_up", "--trainer.enable_progress_bar=false"]
+
+
+def run(folder, *arguments):
+    main([*map(str, arguments), "--logdir", str(folder)])
+    return load(folder)
+
+
+def header(folder):
+    return storage.read(storage.find(folder))[storage.HEADER]
+
+
+def error_of(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+def test_fit_reports_its_results_and_evaluate_agrees(tmp_path, capsys):
+    method = run(tmp_path, *SWING_UP, "--trainer.max_steps", 3)
+    report = capsys.readouterr().out
+    expected = f"Greedy return: {evaluate(method, 'torchvfa/SwingUp-v0').mean():.2f}"
+    assert expected in report
+    assert re.search(r"Checkpoint: +(.*)", report)[1] == str(storage.find(tmp_path))
+    main(["evaluate", str(tmp_path)])
+    assert expected in capsys.readouterr().out
+
+
+def test_seeds_decide_the_run_and_runs_never_overwrite_each_other(tmp_path):
+    first, again, other = (run(tmp_path, *SWING_UP, "--steps", 80, "--seed", seed).weights for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert len(list(tmp_path.rglob("*.ckpt"))) == 3
+
+
+def test_a_config_saved_on_windows_gives_the_same_run(tmp_path):
+    text = find_config("eg_td_swing_up").read_text(encoding="utf-8").replace("gamma: 0.9", "gamma: 9e-1")
+    (tmp_path / "windows.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    typed = run(tmp_path / "a", "fit", "--config", tmp_path / "windows.yaml", "--steps", 80)
+    assert torch.equal(typed.weights, run(tmp_path / "b", *SWING_UP, "--steps", 80).weights)
+
+
+def test_a_checkpoint_alone_resumes_and_overrides_apply_or_are_refused(tmp_path):
+    whole = run(tmp_path / "whole", *SWING_UP, "--steps", 200, "--seed", 4)
+    run(tmp_path / "half", *SWING_UP, "--steps", 80, "--seed", 4)
+    resume = ["fit", "--ckpt_path", tmp_path / "half", "--steps", 200]
+    assert torch.equal(run(tmp_path / "rest", *resume).weights, whole.weights)
+    assert run(tmp_path / "changed", *resume, "--model.method.lam=0.1").lam == 0.1
+    assert "seed must be 4" in error_of(*resume, "--seed", 5, "--logdir", tmp_path / "refused")
+
+
+def test_the_default_agent_learns_from_an_environment_or_a_file(tmp_path):
+    assert run(tmp_path / "online", "fit", "--env", "CartPole-v1", "--steps", 600).act([0, 0, 0, 0]) in (0, 1)
+    assert header(tmp_path / "online")["env_steps"] == 600
+    collect("CartPole-v1", steps=300, seed=0).save(tmp_path / "log.npz")
+    assert run(tmp_path / "offline", "fit", "--data", tmp_path / "log.npz").n_active > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["fit"], "--env ID"),
+        (["fit", "--env", "Nowhere-v0"], "env must be.*Nowhere"),
+        (["fit", "--env", "nowhere:Task-v0"], "No module named 'nowhere'"),
+        (["fit", "--env", "CartPole-v1", "--steps", "0"], "steps must be at least 1, got 0"),
+        (["fit", "--env", "CartPole-v1", "--steps", "many"], "steps.*many"),
+        (["fit", "--data", "missing.npz"], "missing.npz"),
+        (["fit", "--config", "missing.yaml"], "missing.yaml"),
+        ([*SWING_UP, "--model.method.gamma=1.5"], r"gamma must be.*\[0, 1\], got 1.5"),
+        ([*SWING_UP, "--model.method.lambda=0.5"], "lambda"),
+        ([*SWING_UP, "--speed", "3"], "speed"),
+        (["evaluate", "missing"], "does not exist"),
+    ],
+)
+def test_bad_input_is_one_line_that_names_the_cause(arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    message = error_of(*arguments)
+    print(message)
+    assert re.search(cause, message)
+    assert not list(tmp_path.iterdir())
+
+
+class Breaking(SwingUp):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        observation, reward, *rest = super().step(action)
+        return observation, float("nan") if self.steps == 100 else reward, *rest
+
+
+gym.register("Breaking-v0", Breaking, max_episode_steps=40)
+
+
+def test_an_environment_that_returns_nan_leaves_the_last_good_round(tmp_path, capsys):
+    assert "reward must hold finite" in error_of(*SWING_UP, "--env", "Breaking-v0", "--logdir", tmp_path / "broken")
+    assert "Failed after round 2" in capsys.readouterr().err
+    assert header(tmp_path / "broken")["env_steps"] == 80
+    assert torch.equal(load(tmp_path / "broken").weights, run(tmp_path / "good", *SWING_UP, "--steps", 80).weights)
+
+
+def test_a_file_never_chooses_a_module_to_import(tmp_path):
+    run(tmp_path, *SWING_UP, "--env", "torchvfa:torchvfa/SwingUp-v0", "--steps", 40)
+    assert "pass --env torchvfa:" in error_of("evaluate", tmp_path)
+    assert "--env ID" in error_of("fit", "--ckpt_path", tmp_path)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "torchvfa", *map(str, arguments)]
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_process_resumes_to_the_same_weights(blow, tmp_path):
+    arguments = command(*SWING_UP, "--steps", 10**6, "--logdir", tmp_path / "stopped")
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not list(tmp_path.rglob("last.ckpt")):
+            time.sleep(0.05)
+        process.send_signal(blow)
+        errors = process.communicate(timeout=120)[1]
+    assert process.returncode != 0
+    assert ("Interrupted" in errors) == (blow == signal.SIGINT)
+    assert "Traceback" not in errors
+    steps = header(tmp_path / "stopped")["env_steps"] + 80
+    resumed = run(tmp_path / "resumed", "fit", "--ckpt_path", tmp_path / "stopped", "--steps", steps)
+    assert torch.equal(resumed.weights, run(tmp_path / "whole", *SWING_UP, "--steps", steps).weights)
+
+
+def test_two_ranks_share_the_work(tmp_path):
+    ranks = ["--trainer.devices", 2, "--trainer.strategy", "ddp", "--trainer.max_steps", 3]
+    done = subprocess.run(command(*SWING_UP, *ranks, "--logdir", tmp_path), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Greedy return") == 1
+    saved = header(tmp_path)
+    assert saved["env_steps"] == 240
+    assert saved["collectors"][0]["position"] != saved["collectors"][1]["position"]
+    assert load(tmp_path).n_active > 0
+
+
+def test_importing_the_library_loads_neither_lightning_nor_matplotlib():
+    script = "import sys, torchvfa.__main__; print({'lightning', 'matplotlib'} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
