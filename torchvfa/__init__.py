@@ -1,6 +1,6 @@
 """Value-function approximation that builds its own features. Importing it loads neither Lightning nor matplotlib."""
 
-from torchvfa import envs, functional, methods, nn, solvers
+from torchvfa import adapt, envs, functional, methods, nn, solvers
 from torchvfa.data import Exploration, Transitions, collect, evaluate
 from torchvfa.solvers import SolverError
 from torchvfa.storage import load, save
@@ -9,6 +9,7 @@ __all__ = [
     "Exploration",
     "SolverError",
     "Transitions",
+    "adapt",
     "collect",
     "envs",
     "evaluate",

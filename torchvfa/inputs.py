@@ -112,7 +112,7 @@ def as_states(name: str, value: Any, size: int, *, dtype: torch.dtype | None = N
 
 def check_entries(name: str, tensor: Tensor, valid: Tensor, expected: str) -> None:
     """Raise, quoting the first offender, unless ``valid`` holds for every entry."""
-    if not valid.all():
+    if _has_values(valid) and not valid.all():
         index = (~valid).nonzero()[0].tolist()
         place = f" at index {index[0] if len(index) == 1 else tuple(index)}" if index else ""
         raise ValueError(f"{name} must hold {expected}, got {tensor[tuple(index)].item():g}{place}.")
@@ -120,6 +120,8 @@ def check_entries(name: str, tensor: Tensor, valid: Tensor, expected: str) -> No
 
 def check_finite(name: str, tensor: Tensor) -> Tensor:
     """Return a dense or sparse ``tensor`` if it holds no NaN or infinity."""
+    if not _has_values(tensor):
+        return tensor
     values = (tensor if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce().values()).detach()
     if not math.isfinite(values.sum()):  # one cheap pass; finite values whose sum overflows pass the test below
         check_entries(name, values, values.isfinite(), "finite numbers (no NaN or infinity)")
@@ -183,6 +185,11 @@ def input_dtype(function: Any, default: torch.dtype = torch.float64) -> torch.dt
             if tensor.is_floating_point():
                 return tensor.dtype
     return default
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """False while a layer is being traced or vmapped, where nothing may branch on values."""
+    return not torch.compiler.is_compiling() and torch.func.debug_unwrap(tensor).ndim == tensor.ndim
 
 
 def _scalar(value: Any) -> Any:

@@ -1,3 +1,4 @@
+import functools
 import re
 import signal
 import subprocess
@@ -127,8 +128,9 @@ def command(*arguments):
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_process_resumes_to_the_same_weights(blow, tmp_path):
-    arguments = command(*SWING_UP, "--steps", 10**6, "--logdir", tmp_path / "stopped")
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    arguments = command(*SWING_UP, "--steps", 20_000, "--logdir", tmp_path / "stopped")
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits "ignore"
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         while process.poll() is None and not list(tmp_path.rglob("last.ckpt")):
             time.sleep(0.05)
         process.send_signal(blow)

@@ -28,6 +28,7 @@ from torchvfa.training.resuming import saved_config
 
 DEFAULT_STEPS = 20_000
 _REPORTED_EPISODES = 20
+_PARSER_NOISE = "Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Problem with given class"
 _HARMLESS = ".*(LeafSpec|LightningCLI's args parameter|available but not used|Starting from v1.9.0)"
 
 
@@ -38,7 +39,10 @@ def fit(arguments: Sequence[str]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="jsonargparse|lightning", category=DeprecationWarning)
         warnings.filterwarnings("ignore", _HARMLESS)
-        cli = FitCLI(arguments)
+        try:
+            cli = FitCLI(arguments)
+        except (argparse.ArgumentError, ValueError) as error:
+            raise ValueError(_gist(str(error))) from error
         cli.train()
     loop = cli.model
     if cli.trainer.is_global_zero:
@@ -149,6 +153,15 @@ class FitCLI(LightningCLI):
 
     def _set_seed(self) -> None:
         """``--seed`` stands in for ``--seed_everything``."""
+
+
+def _gist(message: str) -> str:
+    """The option and the cause, out of the parser's account of every type that it tried."""
+    keys = re.findall(r'Parser key "([^"]+)"', message)
+    lines = (re.sub(r'Parser key "[^"]+":', "", line).strip(" -") for line in message.splitlines())
+    causes = [line for line in lines if line and not re.match(_PARSER_NOISE, line)]
+    given = re.search(r"Given value: (?!Namespace|NestedArg|\{)(.*)", message)
+    return (f"{'.'.join(keys)}: " if keys else "") + " ".join(causes) + (f", got {given[1]}." if given else "")
 
 
 def _with_configs(arguments: Sequence[str], paths: dict[str, str]) -> list[str]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -25,7 +26,7 @@ from torchvfa.inputs import (
 from torchvfa.methods.adaptive.memory import Memory
 from torchvfa.methods.adaptive.network import GaussianNetwork
 from torchvfa.methods.adaptive.stop_rules import STOP_RULES, stop_rule
-from torchvfa.methods.base import Diagnostics, Model, check_converging
+from torchvfa.methods.base import Diagnostics, Method, Model, check_converging
 from torchvfa.methods.targets import Backup, root_mean_square
 from torchvfa.nn.gaussians import Gaussians, Periods
 from torchvfa.solvers import System, homotopy
@@ -149,6 +150,9 @@ class EquiGradientTD(GaussianNetwork):
             return super()._outputs(state)
         outputs = super()._outputs(torch.cat([state, self._mirror(state)]))
         return outputs[: len(state)] + outputs[len(state) :, self._mirrored_actions]
+
+    def _choose(self, state: np.ndarray) -> int:
+        return super()._choose(state) if self.symmetry is None else Method._choose(self, state)
 
     def _mirror(self, state: Tensor) -> Tensor:
         assert self.symmetry is not None

@@ -1,5 +1,7 @@
 """Transitions that a method keeps, in buffers so that they are saved with it."""
 
+import math
+
 import torch
 
 from torchvfa.data import Spaces, Transitions
@@ -13,6 +15,7 @@ _DTYPES = {
     "terminated": torch.bool,
     "truncated": torch.bool,
 }
+_STRETCH = 100
 
 
 class Memory(FittedModule):
@@ -39,7 +42,20 @@ class Memory(FittedModule):
             {name: torch.cat([self.get_buffer(name), columns[name]]) for name in _DTYPES}, data.spaces
         )
 
+    def add(self, data: Transitions, *, limit: int, generator: torch.Generator, keep: float = 1.0) -> None:
+        """Append a share ``keep`` of ``data``, and stay within ``limit`` rows. What goes is random stretches."""
+        rows = self.joined(_thinned(data, math.ceil(keep * len(data)), generator))
+        self.write(_thinned(rows, limit, generator))
+
     def write(self, data: Transitions | None) -> None:
         """Replace the rows by some of those from `joined`, or by none."""
         for name in _DTYPES:
             setattr(self, name, self.get_buffer(name).new_empty(0) if data is None else getattr(data, name).clone())
+
+
+def _thinned(data: Transitions, size: int, generator: torch.Generator) -> Transitions:
+    if len(data) <= size:
+        return data
+    order = torch.randperm(math.ceil(len(data) / _STRETCH), generator=generator)
+    rows = (order[:, None] * _STRETCH + torch.arange(_STRETCH)).flatten()
+    return data[rows[rows < len(data)][:size].sort().values]

@@ -1,11 +1,14 @@
 """The Gaussian network that the self-building methods grow and prune."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchvfa.data import Spaces
+from torchvfa.functional.actions import greedy_action
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import Method, Model
 from torchvfa.nn.gaussians import Gaussians, Periods
@@ -30,6 +33,7 @@ class GaussianNetwork(Method):
         self.capacity = check_count("capacity", capacity)
         self.periods = check_periods(periods)
         self._prepared: tuple[Gaussians, Tensor] | None = None
+        self._single: _SingleState | None = None
         self.register_fitted("weights")
 
     @property
@@ -49,10 +53,10 @@ class GaussianNetwork(Method):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self._prepared = None
+        self._prepared = self._single = None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._prepared = None
+        self._prepared = self._single = None
         return super()._apply(*args, **kwargs)
 
     def _build(self, spaces: Spaces) -> None:
@@ -67,7 +71,7 @@ class GaussianNetwork(Method):
     def _set_weights(self, slots: Tensor, weights: Tensor) -> None:
         """Give ``slots`` their weights and all others zero. Every change to the network ends with this."""
         self.weights = weights.new_zeros(self.capacity, weights.shape[1]).index_copy_(0, slots, weights)
-        self._prepared = None
+        self._prepared = self._single = None
 
     def _network(self) -> tuple[Gaussians, Tensor]:
         """The active units and their weights, kept until the network changes."""
@@ -76,9 +80,37 @@ class GaussianNetwork(Method):
             self._prepared = self.layer.gaussians(slots), self.weights[slots].double()
         return self._prepared
 
+    def _choose(self, state: np.ndarray) -> int:
+        """The same choice as for a batch, in the fewest tensor operations."""
+        if self._single is None:
+            if not self.n_actions or self.periods or self.device.type != "cpu":
+                return super()._choose(state)
+            slots = self.layer.slots
+            self._single = _SingleState(
+                self.layer.centers[slots], self.layer.inverse_widths[slots], self.weights[slots]
+            )
+        if state.shape != self._single.shape or state.dtype.char not in "fdl" or not math.isfinite(sum(state.tolist())):
+            return super()._choose(state)  # which converts it, or says what is wrong
+        return greedy_action(self._single(state))
+
     def _outputs(self, state: Tensor) -> Tensor:
         gaussians, weights = self._network()
         return gaussians(state) @ weights
 
     def _values(self, state: Tensor) -> Tensor:
         return self._outputs(state) if self.n_actions else self._outputs(state)[:, 0]
+
+
+class _SingleState:
+    """A network's outputs at one state. Direct differences cost less here than setting up a matrix product does."""
+
+    def __init__(self, centers: Tensor, inverse_widths: Tensor, weights: Tensor) -> None:
+        self.shape = centers.shape[1:]
+        self._scales = inverse_widths.T.double().contiguous()
+        self._offsets = -self._scales * centers.T
+        self._rates = self._scales.new_full(self.shape, -0.5 / math.log(2))
+        self._weights = weights.T.double().contiguous()
+
+    def __call__(self, state: np.ndarray) -> list[float]:
+        distances = self._offsets.addcmul(self._scales, torch.from_numpy(state.astype(np.float64)[:, None]))
+        return self._weights.mv((self._rates @ distances.square_()).clamp_min_(-400).exp2_()).tolist()

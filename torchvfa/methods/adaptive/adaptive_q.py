@@ -1,0 +1,180 @@
+"""The default agent."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.adapt import eliminate
+from torchvfa.data import Batches, Exploration, Policy, Spaces, Transitions
+from torchvfa.inputs import check_count, check_memory, check_number
+from torchvfa.methods.adaptive.action_ridge import ActionRidge, action_grams
+from torchvfa.methods.adaptive.memory import Memory
+from torchvfa.methods.adaptive.network import GaussianNetwork
+from torchvfa.methods.adaptive.returns import Returns
+from torchvfa.methods.adaptive.units import Units, choose, propose, shape
+from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.targets import root_mean_square
+
+_CANDIDATES, _SCORING_ROWS, _GROWTH = 250, 2500, 30
+_SHAPING_STEPS = 40
+_UNITS_PER_ROOT_ROW = 2.0
+_WORTH = 4.0  # a unit stays while it explains this many times the mean squared error
+_RANDOM_STEPS, _SHORTEST_ROUND, _LONGEST_HOLD = 1000, 500, 60
+_EPSILON = 0.08
+_MAX_FIT_ROUNDS = 30
+
+
+class AdaptiveQ(GaussianNetwork):
+    """Batch Q iteration on a Gaussian network that sizes and shapes itself. It needs no features and no tuning.
+
+    An update adds the new rows to its memory, then makes one round: it shapes the units by gradient steps, adds the
+    candidates that best explain the Bellman residual, removes the units that no longer pay, and runs ``sweeps`` of
+    least-squares Q(λ) iteration. ``fit`` repeats rounds until the values settle.
+
+    Args:
+        gamma: The discount, in [0, 1].
+        lam: The trace parameter λ, in [0, 1].
+        gap: Training widens the gaps between actions by 1/(1 − gap). The values that it returns are not widened.
+        shrinkage: How strongly actions are pulled toward their common value, in samples.
+        sweeps: Q iterations in a round.
+        capacity: The most units. It also keeps to twice the square root of the number of rows, or 50.
+        memory: The most transitions that it keeps. Beyond that it drops stretches of them at random.
+        n_actions, seed: As for `Method`. ``n_actions`` is inferred by default.
+    """
+
+    controls = True
+
+    def __init__(
+        self,
+        *,
+        gamma: float = 0.99,
+        lam: float = 0.8,
+        gap: float = 0.5,
+        shrinkage: float = 6.0,
+        sweeps: int = 16,
+        capacity: int = 400,
+        memory: int = 60_000,
+        n_actions: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(gamma=gamma, n_actions=n_actions, model=None, capacity=capacity, periods=None, seed=seed)
+        self.lam = check_number("lam", lam, 0, 1)
+        self.gap = check_number("gap", gap, 0, 0.99)
+        self.shrinkage = check_number("shrinkage", shrinkage, 0, strict=True)
+        self.sweeps = check_count("sweeps", sweeps)
+        self.memory = check_count("memory", memory)
+        self.remembered = Memory()
+        self._widening = 0.0
+
+    @property
+    def exploration(self) -> Exploration:  # type: ignore[override]
+        """Random at first, and until some reward stands out. Then it fades as experience grows."""
+        rows = len(self.remembered)
+        epsilon = 1.0 if rows < _RANDOM_STEPS else _EPSILON * math.sqrt(5000 / rows)
+        return Exploration(epsilon, max_hold=_LONGEST_HOLD)
+
+    @property
+    def round_steps(self) -> int:  # type: ignore[override]
+        """A tenth of what is remembered, so that the cost for each step stays level."""
+        return max(len(self.remembered) // 10, _SHORTEST_ROUND)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"widening": self._widening}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self._widening = state["widening"]
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return True
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.remembered.write(None)
+
+    def _values(self, state: Tensor) -> Tensor:
+        q = self._outputs(state)
+        return q.lerp(q.amax(1, keepdim=True), self._widening)
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        self._reset()
+        share = self.memory / sum(map(len, batches))
+        for batch in batches:
+            self.remembered.add(batch, keep=share, limit=self.memory, generator=self._generator())
+        returns, history = self._returns(policy), []
+        for _ in range(_MAX_FIT_ROUNDS):
+            history.append(self._round(returns))
+            if len(history) > 3 and all(report["value/change"] < 0.003 for report in history[-2:]):
+                break
+        return history[-1]
+
+    def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
+        self.remembered.add(data, limit=self.memory, generator=self._generator())
+        return self._round(self._returns(policy))
+
+    def _returns(self, policy: Policy | None) -> Returns:
+        spaces, rows, k = self._bound(), len(self.remembered), self._size_limit() + _GROWTH
+        entries = rows * (2 * k + 4 * spaces.state_size) + 4 * (spaces.n_actions or 1) * (k**2 + rows)
+        check_memory("A round of AdaptiveQ", entries, "Lower memory or capacity.", device=self.device)
+        self._widening = self.gap if policy is None else 0.0
+        return Returns(self.remembered.read(spaces), policy, gamma=self.gamma, lam=self.lam, gap=self._widening)
+
+    def _size_limit(self) -> int:
+        return min(self.capacity, max(int(_UNITS_PER_ROOT_ROW * math.sqrt(len(self.remembered))), 50))
+
+    def _round(self, returns: Returns) -> Diagnostics:
+        n, points, generator, slots = returns.n, returns.points, self._generator(), self.layer.slots
+        centers, inverse_widths = self.layer.centers[slots], self.layer.inverse_widths[slots]
+        units = Units((centers - returns.mean) / returns.deviation, inverse_widths * returns.deviation)
+        weights = self.weights[slots] / returns.reward_scale
+        before = _outputs(units.features(points), weights)
+        target = returns.targets(before)
+        if len(slots):
+            units, weights = shape(units, weights, points[:n], returns.action, target, _SHAPING_STEPS, generator)
+
+        rows = torch.randperm(n, generator=generator)[:_SCORING_ROWS]
+        present = units.features(points[rows])
+        errors = returns.taken[:, rows] * (target[rows] - _outputs(present, weights))
+        candidates = propose(points[rows], errors.sum(0), units, _CANDIDATES, generator)
+        units = units.join(candidates.select(choose(candidates.features(points[rows]), present, errors.T, _GROWTH)))
+
+        phi = units.features(points)
+        grams = action_grams(phi[:n], returns.action, len(returns.taken))
+        kept = self._worth_keeping(phi[:n], grams, returns, target)
+        units, phi, grams = units.select(kept), phi.index_select(1, kept), grams[:, kept][:, :, kept]
+
+        regression = ActionRidge(grams, self.shrinkage)
+        for _ in range(self.sweeps + 1):
+            weights = regression((returns.taken * target) @ phi[:n])
+            q = _outputs(phi, weights)
+            target = returns.targets(q)
+
+        self.layer.prune(slots)
+        grown = self.layer.grow(
+            units.centers * returns.deviation + returns.mean, returns.deviation / units.inverse_widths
+        )
+        self._set_weights(grown, weights * returns.reward_scale)
+        added = int((kept >= len(slots)).sum())
+        return {
+            "value/bellman_error": root_mean_square(returns.errors(q)) * returns.reward_scale,
+            "value/change": root_mean_square(q.amax(0) - before.amax(0)) / (root_mean_square(q) or 1),
+            "basis/added": added,
+            "basis/removed": len(slots) + added - len(kept),
+            "basis/n_active": len(kept),
+        }
+
+    def _worth_keeping(self, phi: Tensor, grams: Tensor, returns: Returns, target: Tensor) -> Tensor:
+        """The indices of the units that fit the size limit and explain more of ``target`` than noise would."""
+        weights = ActionRidge(grams, self.shrinkage)((returns.taken * target) @ phi)
+        noise = root_mean_square(target - returns.chosen(_outputs(phi, weights))) ** 2
+        gram = grams.mean(0)
+        gram.diagonal().add_(0.1 / len(grams))
+        removed, _ = eliminate(gram, weights, at_least=len(gram) - self._size_limit(), tolerance=_WORTH * noise)
+        return (~removed).nonzero()[:, 0]
+
+
+def _outputs(phi: Tensor, weights: Tensor) -> Tensor:
+    """``(n_actions, n)`` values."""
+    return weights.T.float() @ phi.T
