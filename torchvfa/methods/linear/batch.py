@@ -37,8 +37,8 @@ class BatchMethod(LinearMethod):
         """What policy iteration calls in place of ``fit``."""
         return TableRefit(self, data)
 
-    def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
-        """Set the weights from ``table`` alone. If ``warm``, the present weights may speed that up."""
+    def _learn(self, table: FeatureTable, target: Target, *, iterating: bool = False) -> Diagnostics:
+        """Set the weights from ``table`` alone. When ``iterating`` on policies, the present ones may speed that up."""
         raise NotImplementedError
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
@@ -102,7 +102,7 @@ class TableRefit(Refit):
         method = self.method
         with method._all_or_nothing():
             method._draws = 0
-            return method._learn(self.table, method._target(None, self.table.k), warm=True)
+            return method._learn(self.table, method._target(None, self.table.k), iterating=True)
 
     def values(self) -> Iterator[tuple[Transitions, Tensor, Tensor]]:
         return ((chunk.data, *self.method._chunk_values(chunk)) for chunk in self.table)

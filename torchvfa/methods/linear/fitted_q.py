@@ -8,7 +8,8 @@ from torchvfa.functional import greedy_actions
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import Diagnostics, DivergenceError, Method
 from torchvfa.methods.linear.batch import Target, room_for
-from torchvfa.methods.linear.lspe import LSPE
+from torchvfa.methods.linear.contraction import PRIOR_ROWS
+from torchvfa.methods.linear.lspe import LSPE, TRIAL_STEPS
 from torchvfa.methods.linear.table import Chunk, FeatureTable
 from torchvfa.methods.targets import taken
 from torchvfa.nn.features import Features
@@ -16,7 +17,7 @@ from torchvfa.nn.features import Features
 _TOLERANCE = 1e-9
 _FIRST_JUMP = 16
 _JUMP_POLICIES = 4
-_OVERSHOOT = 100
+_OVERSHOOT = 10
 
 
 class FittedQ(LSPE):
@@ -26,7 +27,8 @@ class FittedQ(LSPE):
     greedy policy and attract the sweeps around them. Given a policy, or data without actions, it evaluates as `LSPE`.
 
     Args:
-        features, gamma, ridge: As for `LeastSquaresMethod`.
+        features, gamma: As for `LinearMethod`.
+        ridge: By default, the least of a few small ones with which the values do not run away.
         n_actions: By default, inferred from the data.
         max_sweeps: Where it stops if the values keep moving. ``policy/converged`` is then 0.
     """
@@ -54,32 +56,40 @@ class FittedQ(LSPE):
         table = FeatureTable(self._phi, batches, room=room_for(batches))
         return self._learn(table, self._target(policy, table.k))
 
-    def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
+    def _learn(self, table: FeatureTable, target: Target, *, iterating: bool = False) -> Diagnostics:
         if not isinstance(target, Tensor):
             return super()._learn(table, target)
-        weights = torch.zeros_like(target)
-        self._accumulate(table, weights)
-        regress, n = self._regression(), self.moments.scales.count
+        self._accumulate(table, torch.zeros_like(target))
+        for prior_rows in PRIOR_ROWS if self.ridge is None else [0]:
+            progress = self._iterate(table, self._extra_ridge(prior_rows))
+            if progress:
+                return self._report(table, self.weights) | progress | {"solver/prior_rows": prior_rows}
+        raise DivergenceError(
+            f"FittedQ diverged: its values grew to {_OVERSHOOT} times the largest possible return. "
+            "Raise the ridge, or use an averager such as KBRL, which always converges."
+        )
+
+    def _iterate(self, table: FeatureTable, extra: Tensor | None) -> Diagnostics | None:
+        """Sweep from zero and keep the result, or return None if the values run away."""
+        regress, n = self._regression(extra), self.moments.scales.count
         reach = max(float(chunk.data.reward.abs().max()) for chunk in table)
-        bound, previous = 0.0, weights.T
+        previous = torch.zeros_like(self.moments.targets)
+        weights, bound = previous.T, 0.0
         for sweeps in range(1, self.max_sweeps + 1):
             moments, largest = self._sweep(table, weights)
             bound = reach + self.gamma * bound
             if not largest <= _OVERSHOOT * bound:
-                raise DivergenceError(
-                    f"FittedQ diverged: its values passed {largest:.3g}, where no return exceeds {bound:.3g}. "
-                    "Set a ridge, or use an averager such as KBRL, which always converges."
-                )
+                return None
             weights = regress((moments / n).view(-1, 1)).view(-1, table.k).T
             settled = bool(((moments - previous).abs() <= _TOLERANCE * moments.abs()).all())
             if not settled and sweeps >= _FIRST_JUMP and sweeps.bit_count() == 1:
-                limit = self._limit(table, weights)
+                limit = self._limit(table, weights, extra)
                 weights, settled = (weights, False) if limit is None else (limit, True)
             if settled:
                 break
             previous = moments
         self._set_weights(weights)
-        return self._report(table, weights) | {"solver/steps": sweeps, "policy/converged": float(settled)}
+        return {"solver/steps": sweeps, "policy/converged": float(settled)}
 
     def _sweep(self, table: FeatureTable, weights: Tensor) -> tuple[Tensor, float]:
         """Φᵀy for each action, ``(n_actions, k)``, where y = r + γ·max Q′, and the largest |y|."""
@@ -93,13 +103,13 @@ class FittedQ(LSPE):
             largest = max(float(targets.abs().max()), largest)
         return moments, largest
 
-    def _limit(self, table: FeatureTable, weights: Tensor) -> Tensor | None:
+    def _limit(self, table: FeatureTable, weights: Tensor, extra: Tensor | None) -> Tensor | None:
         """An attracting fixed point of the sweeps, if a few policy evaluations from ``weights`` find one."""
         for _ in range(_JUMP_POLICIES):
             self._accumulate(table, weights)
-            policy, weights = weights, self._fixed_point().view(-1, table.k).T
+            policy, weights = weights, self._fixed_point(extra).view(-1, table.k).T
             if all(_agree(chunk, policy, weights) for chunk in table):
-                return weights if self._contracts() else None
+                return weights if self._contracts(self.grams, extra, TRIAL_STEPS) else None
         return None
 
 

@@ -19,7 +19,6 @@ Inverse = Callable[[Tensor], Tensor]
 
 _RANK_RIDGE = 1e-11  # of a feature's mean square: keeps dependent features solvable
 _TAIL_RIDGE = 1e-5  # of one row at full height: keeps features that the data barely reach from extrapolating
-_TAIL_SHARE = 0.2
 _REFINEMENTS = 2
 
 
@@ -27,7 +26,7 @@ def ridge_diagonal(ridge: float | None, scales: FeatureScales) -> Tensor:
     """The ``(k,)`` terms to add to a diagonal: ``ridge``, or by default small ones in each feature's own units."""
     if ridge:
         return torch.full_like(scales.mean_squares, ridge)
-    diagonal = _RANK_RIDGE * scales.mean_squares + (_TAIL_RIDGE * scales.floors(_TAIL_SHARE) if ridge is None else 0)
+    diagonal = _RANK_RIDGE * scales.mean_squares + (_TAIL_RIDGE * scales.floors() if ridge is None else 0)
     return diagonal.masked_fill(diagonal < 1e-300, 1)
 
 
@@ -84,7 +83,7 @@ class LeastSquaresMethod(BatchMethod):
         """What `_add` accumulates. Over disjoint sets of trajectories, these add up."""
         return self.moments.totals()
 
-    def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
+    def _learn(self, table: FeatureTable, target: Target, *, iterating: bool = False) -> Diagnostics:
         self._accumulate(table, target)
         self._set_weights(self._solve().view(-1, table.k).T)
         return self._report(table, target)
@@ -101,26 +100,28 @@ class LeastSquaresMethod(BatchMethod):
             self._clear(table.k)
         for chunk in table:
             self._add(chunk, target)
+        table.add_up(self._totals())
         if isinstance(table, SharedTable):
-            self.moments.forget_trace()
-            table.add_up(self._totals())
+            self.moments.forget_trace()  # it differs between the processes
 
     def _advance(self) -> Tensor:
         """The ``(outputs·k, 1)`` weights after an ``update``."""
         return self._solve()
 
-    def _solve(self) -> Tensor:
-        """The ``(outputs·k, 1)`` weights after a ``fit``."""
-        weights = self._fixed_point()
-        if not weights.isfinite().all() or (self.gamma == 1 and not self.ridge and not self._solves(weights)):
+    def _solve(self, extra: Tensor | None = None) -> Tensor:
+        """The ``(outputs·k, 1)`` weights after a ``fit``, with any ``(k,)`` ``extra`` ridge."""
+        weights, bare = self._fixed_point(extra), not self.ridge and extra is None
+        if not weights.isfinite().all() or (self.gamma == 1 and bare and not self._solves(weights)):
             raise DivergenceError(
                 f"{type(self).__name__} found no finite values: A is singular. "
                 "With gamma=1 the policy must reach a terminal state. Lower gamma, or set a ridge."
             )
         return weights
 
-    def _fixed_point(self) -> Tensor:
+    def _fixed_point(self, extra: Tensor | None = None) -> Tensor:
         matrix = self.moments.matrix
+        if extra is not None:
+            matrix.diagonal().add_(extra.repeat(self.n_actions or 1))
         return refined(ridge_inverse(matrix, self._diagonal()), matrix, self.moments.vector[:, None], self.ridge)
 
     def _solves(self, weights: Tensor) -> bool:

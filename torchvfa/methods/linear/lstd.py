@@ -1,9 +1,18 @@
 """Least-squares temporal differences."""
 
+import bisect
+
+from torch import Tensor
+
 from torchvfa.inputs import check_number
-from torchvfa.methods.base import Model
-from torchvfa.methods.linear.least_squares import LeastSquaresMethod
+from torchvfa.methods.base import Diagnostics, Model
+from torchvfa.methods.linear.batch import Target
+from torchvfa.methods.linear.contraction import PRIOR_ROWS, add_grams, contracts, steadying_ridge
+from torchvfa.methods.linear.least_squares import LeastSquaresMethod, ridge_diagonal
+from torchvfa.methods.linear.table import FeatureTable
 from torchvfa.nn.features import Features
+
+_HORIZONS = 5
 
 
 class LSTD(LeastSquaresMethod):
@@ -11,6 +20,8 @@ class LSTD(LeastSquaresMethod):
 
     Z holds the eligibility traces. ``fit`` makes one pass in memory that does not grow with n, and ``update`` adds rows
     to the same sums. Given a policy, V is weighted by importance ratios, and Q's traces follow tree backup.
+
+    Within policy iteration, the default ridge is raised where it must be to make the policy's backup contract.
 
     Args:
         features, gamma, ridge, n_actions, model: As for `LeastSquaresMethod`.
@@ -29,3 +40,33 @@ class LSTD(LeastSquaresMethod):
     ) -> None:
         super().__init__(features, gamma=gamma, ridge=ridge, n_actions=n_actions, model=model)
         self.lam = check_number("lam", lam, 0, 1)
+
+    def _learn(self, table: FeatureTable, target: Target, *, iterating: bool = False) -> Diagnostics:
+        if not iterating or self.n_actions is None or self.ridge is not None:
+            return super()._learn(table, target)
+        self._accumulate(table, target)
+        grams, steps = self._grams(table, target), round(_HORIZONS / max(1 - self.gamma, 0.005))
+
+        def enough(prior_rows: float) -> bool:
+            return self._contracts(grams, self._extra_ridge(prior_rows), max(steps, 64))
+
+        rung = 0 if enough(0) else bisect.bisect_left(PRIOR_ROWS, True, 1, len(PRIOR_ROWS) - 1, key=enough)
+        self._set_weights(self._solve(self._extra_ridge(PRIOR_ROWS[rung])).view(-1, table.k).T)
+        return self._report(table, target) | {"solver/prior_rows": PRIOR_ROWS[rung]}
+
+    def _grams(self, table: FeatureTable, target: Target) -> Tensor:
+        """The ``(n_actions, k, k)`` sums ΦᵀΦ, which are the same for every policy."""
+        if "grams" not in table.derived:
+            grams = self.weights.new_zeros(self.n_actions or 1, table.k, table.k)
+            for chunk in table:
+                add_grams(grams, chunk, self._backup(chunk, target))
+            table.add_up([grams])
+            table.derived["grams"] = grams
+        return table.derived["grams"]
+
+    def _extra_ridge(self, prior_rows: float) -> Tensor | None:
+        return steadying_ridge(prior_rows, self.moments.scales) if prior_rows else None
+
+    def _contracts(self, grams: Tensor, extra: Tensor | None, steps: int) -> bool:
+        ridge = ridge_diagonal(self.ridge, self.moments.scales)
+        return contracts(grams, self.moments, ridge if extra is None else ridge + extra, steps)

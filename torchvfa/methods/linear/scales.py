@@ -4,6 +4,8 @@ from torch import Tensor
 
 from torchvfa.parts import FittedModule
 
+_LOCAL_SHARE = 0.2
+
 
 class FeatureScales(FittedModule):
     """Running counts of rows and of non-zero entries, and sums of |φ| and φ²."""
@@ -32,15 +34,24 @@ class FeatureScales(FittedModule):
         """The ``(k,)`` means of φ²."""
         return self.sums[2] / self.count
 
-    def floors(self, share: float) -> Tensor:
-        """The least mean square to credit each feature with: that of one row at a typical height, if it is faint.
+    def heights(self) -> Tensor:
+        """The ``(k,)`` sizes that features have where they are active. A faint one's is taken to be typical."""
+        heights, shown, typical = self._survey(_LOCAL_SHARE)
+        return heights.where(shown, heights.maximum(typical))
 
-        A feature has shown its size if it is an indicator, or active on more than ``share`` of the rows. Any other may
-        have shown only its tail, and if scaled up from that would get a weight that wrecks the values near its centre.
+    def floors(self, share: float = _LOCAL_SHARE) -> Tensor:
+        """The least mean square to credit each feature with: that of one row at a typical height, if it is faint."""
+        _, shown, typical = self._survey(share)
+        return ~shown * typical.square() / self.count
+
+    def _survey(self, share: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Each feature's height, whether the data have shown it, and the typical height of those that they have.
+
+        They have for an indicator, and for a feature that is active on more than ``share`` of the rows. Any other is
+        faint: it may have shown only its tail, and if scaled up from that would wreck the values near its centre.
         """
         nonzero, magnitudes, squares = self.sums
-        heights = squares / magnitudes
+        heights = (squares / magnitudes).nan_to_num(0)
         rows = magnitudes / heights
-        shown = (rows > share * self.count) | (rows > (1 - 1e-9) * nonzero)
-        typical = heights[shown].median() if shown.any() else heights.nan_to_num(0).max()
-        return ~shown * typical.square() / self.count
+        shown = (heights > 0) & ((rows > share * self.count) | ((rows > (1 - 1e-9) * nonzero) & (heights > 1e-100)))
+        return heights, shown, heights[shown].median() if shown.any() else heights.max()

@@ -26,7 +26,6 @@ class SharedTable(FeatureTable):
     _compared = False
 
     def add_up(self, totals: Iterable[Tensor]) -> None:
-        """Turn sums over this share into sums over all the data, in place."""
         for total in totals:
             dist.all_reduce(total)
 

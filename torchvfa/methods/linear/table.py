@@ -72,6 +72,7 @@ class FeatureTable:
     Attributes:
         k: The number of features.
         kept: The leading chunks, as many as fit and at least one, once there has been a pass.
+        derived: Whatever a method has worked out from the features alone, and wants again for the next policy.
     """
 
     def __init__(
@@ -81,12 +82,17 @@ class FeatureTable:
         self._probe = features(next(iter(batches)).state[:2])
         self.k = self._probe.shape[1]
         self.kept: list[Chunk] = []
+        self.derived: dict[str, Any] = {}
         self._sources = [batches]
         self._sources_kept = 0
 
     def extend(self, batches: Iterable[Transitions]) -> None:
         """Add rows at the end."""
         self._sources.append(batches)
+        self.derived.clear()
+
+    def add_up(self, totals: Iterable[Tensor]) -> None:
+        """Turn sums over this table's rows into sums over all the data, in place. They differ in a `SharedTable`."""
 
     def gather(self, value: Any) -> list[Any]:
         """``value`` from each process that holds a share of the data."""

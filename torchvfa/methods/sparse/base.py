@@ -89,14 +89,14 @@ class SparseMethod(BatchMethod):
     def _segments(self, design: Design) -> Tensor:
         return segments(design.chunk.data)
 
-    def _learn(self, table: FeatureTable, target: Target, *, warm: bool = False) -> Diagnostics:
+    def _learn(self, table: FeatureTable, target: Target, *, iterating: bool = False) -> Diagnostics:
         assert isinstance(table, WholeTable)
         design = table.design(self.n_actions or 1, self.standardize)
         backup = design.chunk.backup(target, gamma=self.gamma, lam=selection.LAM, n_actions=self.n_actions)
         system = self._system(design, backup, torch.ones_like(design.chunk.data.terminated))
         self.path = self.validation = self.path.new_empty(0)
         x, diagnostics = self._select(
-            system, backup, design.from_weights(self.weights) if warm and len(self.weights) else None
+            system, backup, design.from_weights(self.weights) if iterating and len(self.weights) else None
         )
         self._set_weights(design.to_weights(x))
         return self._report(table, target) | diagnostics

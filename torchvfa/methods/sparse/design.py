@@ -16,8 +16,6 @@ _FLAT = 1e-24
 class WholeTable(FeatureTable):
     """A table of one chunk, which it always keeps."""
 
-    _design: "Design | None" = None
-
     def __iter__(self) -> Iterator[Chunk]:
         if self._sources_kept < len(self._sources):
             rows = sum(len(batch) for source in self._sources for batch in source)
@@ -28,14 +26,14 @@ class WholeTable(FeatureTable):
                 device=self._probe.device,
             )
             self.kept = [Chunk.cat([*self.kept, *self._compute(self._sources[self._sources_kept :])])]
-            self._sources_kept, self._design = len(self._sources), None
+            self._sources_kept = len(self._sources)
         return iter(self.kept)
 
     def design(self, outputs: int, standardize: bool) -> "Design":
         """The design of all the rows, made once."""
-        (chunk,) = self
-        self._design = self._design or Design(chunk, outputs, standardize)
-        return self._design
+        if "design" not in self.derived:
+            self.derived["design"] = Design(next(iter(self)), outputs, standardize)
+        return self.derived["design"]
 
 
 class Design:
