@@ -128,5 +128,6 @@ class PolicyIteration(Loop):
         return self._iteration.state_dict() if self._iteration else self._progress
 
     def _budget_spent(self) -> bool:
-        state = self._state()
-        return state["finished"] if state else super()._budget_spent()
+        if self.grow:
+            return super()._budget_spent()
+        return self._iteration.finished if self._iteration else bool(self._progress and self._progress["finished"])

@@ -3,8 +3,9 @@ import torch
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from tests.methods.contract import changed, swing_up
+from tests.methods.contract import changed, swing_up, swing_up_features
 from tests.methods.tabular import Chain, one_hot
+from torchvfa import Transitions
 from torchvfa.methods import LSTD, SARSA, Method, policy_iteration
 
 
@@ -84,3 +85,35 @@ def test_data_that_cannot_rank_policies_draw_a_warning():
 def test_a_state_value_method_is_refused():
     with pytest.raises(ValueError, match="n_actions="):
         policy_iteration(LSTD(one_hot(20), gamma=0.9), Chain().data)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_reusing_moments_gives_what_separate_fits_give(sparse):
+    data = changed(swing_up(), terminated=torch.arange(240) % 9 == 0)
+    features = (lambda state: state.sin().relu().to_sparse()) if sparse else swing_up_features()
+    reusing, separate = (LSTD(features, gamma=0.9, n_actions=3, ridge=0.01) for _ in range(2))
+    history = policy_iteration(reusing, data)
+    assert len(history) > 2
+    for step in history:
+        assert step["value/bellman_error"] == pytest.approx(separate.fit(data)["value/bellman_error"])
+    assert_close(reusing.weights, separate.weights)
+
+
+@pytest.mark.parametrize(("gamma", "steadied"), [(0.83, False), (0.8334, True)])
+def test_the_default_ridge_rises_only_if_the_backup_does_not_contract(gamma, steadied):
+    """On Tsitsiklis and Van Roy's two states that is above γ = 5/6, where LSTD's weight changes sign."""
+    data = Transitions(state=[1, 2], action=[0, 0], reward=[1, 0], next_state=[2, 2], terminated=[0, 0])
+    method = LSTD(torch.abs, gamma=gamma, n_actions=1)
+    assert (policy_iteration(method, data)[-1]["solver/prior_rows"] > 0) == steadied
+    assert method.weights > 0
+    assert steadied or method.weights.item() == pytest.approx(1 / (5 - 6 * gamma))
+
+
+def test_undiscounted_iteration_gets_past_a_policy_that_never_ends():
+    state, action = torch.cartesian_prod(torch.arange(4), torch.arange(2)).T
+    data = Transitions(
+        state=state, action=action, reward=-torch.ones(8), next_state=state + action, terminated=state + action == 4
+    )
+    method = LSTD(one_hot(4), gamma=1, n_actions=2)
+    policy_iteration(method, data)
+    assert_close(method(torch.arange(4)).amax(1), torch.arange(-4, 0).double())

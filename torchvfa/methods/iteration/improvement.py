@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import Data, Transitions
-from torchvfa.functional import greedy_actions
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import Diagnostics, Method
 from torchvfa.methods.iteration.refit import Refit
@@ -116,12 +115,13 @@ class Iteration:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data with which another iteration on the same method and data carries on from here."""
-        return {name: copy.copy(getattr(self, name)) for name in _PROGRESS}
+        return {name: copy.copy(getattr(self, name)) for name in _PROGRESS} | {"refit": self.refit.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on from `state_dict`."""
         for name in _PROGRESS:
             setattr(self, name, state[name])
+        self.refit.load_state_dict(state["refit"])
 
     def _watch(self, policy: str) -> None:
         """Decide, given the next policy to evaluate, whether to end and with which iterate."""
@@ -138,16 +138,16 @@ class Iteration:
             self.method.load_state_dict(self._best)
 
     def _survey(self) -> tuple[Tensor, float]:
-        """The greedy actions at the successors that are not terminal, and the error in the optimality equation."""
+        """The greedy actions at the successors, zero at terminal ones, and the error in the optimality equation."""
         actions, keys, squares, n = [torch.empty(0, dtype=torch.int16, device=self.method.device)], [], 0.0, 0
-        for data, values, next_values in self.refit.values():
+        for data, values, next_values, greedy in self.refit.values():
             assert data.action is not None
-            best, live = next_values.amax(1), ~data.terminated
+            best, live = taken(next_values, greedy), ~data.terminated
             errors = data.reward + data.discount(self.method.gamma) * best - taken(values, data.action)
             squares, n = squares + float(errors @ errors), n + len(data)
-            actions.append(greedy_actions(next_values)[live].short())
+            actions.append(greedy.short() * live)
             if not self._ordered:  # a loader may shuffle
-                keys.append(_row_keys(data.next_state[live]))
+                keys.append(_row_keys(data.next_state) * live)
         greedy = torch.cat(actions)
         squares, n = map(sum, zip(*self.refit.gather((squares, n)), strict=True))
         return (greedy[torch.cat(keys).argsort()] if keys else greedy).cpu(), math.sqrt(squares / n)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchvfa.data import Data, Transitions
+from torchvfa.functional import greedy_actions
 from torchvfa.methods.base import Diagnostics, Method
 
 
@@ -39,6 +40,15 @@ class Refit:
         """Do what ``method.fit(data)`` does."""
         return self.method.fit(self.data)
 
-    def values(self) -> Iterator[tuple[Transitions, Tensor, Tensor]]:
-        """The data in parts, each with the method's present values at its states and at its successors."""
-        return ((batch, self.method(batch.state), self.method(batch.next_state)) for batch in self.batches)
+    def values(self) -> Iterator[tuple[Transitions, Tensor, Tensor, Tensor]]:
+        """The data in parts, each with Q at its states, and Q and the greedy actions at its successors."""
+        for batch in self.batches:
+            next_values = self.method(batch.next_state)
+            yield batch, self.method(batch.state), next_values, greedy_actions(next_values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, beside the method and the data, to repeat this one's fits to the last bit."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on from `state_dict`."""

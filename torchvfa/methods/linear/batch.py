@@ -8,12 +8,13 @@ import psutil
 from torch import Tensor
 
 from torchvfa.data import Batches, Data, Policy, Transitions
+from torchvfa.functional import td_errors
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.iteration.refit import Refit
 from torchvfa.methods.linear.base import LinearMethod
 from torchvfa.methods.linear.shares import SharedTable
-from torchvfa.methods.linear.table import Chunk, FeatureTable
-from torchvfa.methods.targets import Backup
+from torchvfa.methods.linear.table import Chunk, FeatureTable, Prediction
+from torchvfa.methods.targets import Backup, taken
 
 Target = Policy | Tensor | None  # weights stand for the policy that is greedy in them
 
@@ -54,17 +55,23 @@ class BatchMethod(LinearMethod):
     def _backup(self, chunk: Chunk, target: Target) -> Backup:
         return chunk.backup(target, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
 
-    def _chunk_values(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """The ``(m, outputs)`` values at a chunk's states and successors."""
+    def _predict(self, chunk: Chunk) -> Prediction:
         k = chunk.phi.shape[1]
-        weights = self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1)
-        return chunk.phi @ weights, chunk.next_phi @ weights
+        return chunk.predict(self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1))
+
+    def _errors(self, chunk: Chunk, target: Target) -> Tensor:
+        data = chunk.data
+        if not isinstance(target, Tensor):
+            now = self._predict(chunk)
+            return self._backup(chunk, target).errors(now.values, now.next_values, data.reward)
+        assert data.action is not None
+        followed, now = chunk.predict(target).greedy, self._predict(chunk)
+        value, next_value = taken(now.values, data.action), taken(now.next_values, followed)
+        return td_errors(value, reward=data.reward, discount=data.discount(self.gamma), next_value=next_value)
 
     def _report(self, table: FeatureTable, target: Target) -> Diagnostics:
         """The usual diagnostics. The Bellman error is that of the rows whose features are at hand."""
-        errors = [
-            self._backup(chunk, target).errors(*self._chunk_values(chunk), chunk.data.reward) for chunk in table.kept
-        ]
+        errors = [self._errors(chunk, target) for chunk in table.kept]
         sums = table.gather((sum(float(part @ part) for part in errors), sum(map(len, errors))))
         squares, rows = map(sum, zip(*sums, strict=True))
         return {
@@ -104,5 +111,13 @@ class TableRefit(Refit):
             method._draws = 0
             return method._learn(self.table, method._target(None, self.table.k), iterating=True)
 
-    def values(self) -> Iterator[tuple[Transitions, Tensor, Tensor]]:
-        return ((chunk.data, *self.method._chunk_values(chunk)) for chunk in self.table)
+    def values(self) -> Iterator[tuple[Transitions, Tensor, Tensor, Tensor]]:
+        for chunk in self.table:
+            prediction = self.method._predict(chunk)
+            yield chunk.data, prediction.values, prediction.next_values, prediction.greedy
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self.table.derived.items() if name == "evaluated"}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.table.derived.update({name: value.to(self.method.device) for name, value in state.items()})

@@ -43,9 +43,13 @@ def contracts(grams: Tensor, moments: Moments, ridge: Tensor, steps: int) -> boo
     """
     (outputs, k, _), unit = grams.shape, moments.scales.heights()[:, None].clamp_min(1e-150)
     inverse = ridge_inverse(grams / moments.scales.count, ridge)
-    step = (unit * inverse(lookahead(grams, moments).view(outputs, k, -1))).flatten(0, 1).div_(unit.T.repeat(1, outputs))
+    step = (
+        (unit * inverse(lookahead(grams, moments).view(outputs, k, -1))).flatten(0, 1).div_(unit.T.repeat(1, outputs))
+    )
     steps //= 2
-    while steps > max(len(step) // 6, 1):  # a squaring costs about a sixth as many products with a vector as it has rows
+    while steps > max(
+        len(step) // 6, 1
+    ):  # a squaring costs about a sixth as many products with a vector as it has rows
         step, steps = torch.nn.functional.hardshrink(step @ step, 1e-100), steps // 2
     weights, sizes = torch.rand(len(step), generator=torch.Generator().manual_seed(0)).to(step), []
     for _ in range(2):

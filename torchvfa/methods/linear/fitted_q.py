@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import Batches, Policy, Spaces
-from torchvfa.functional import greedy_actions
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import Diagnostics, DivergenceError, Method
 from torchvfa.methods.linear.batch import Target, room_for
@@ -97,7 +96,7 @@ class FittedQ(LSPE):
         for chunk in table:
             data = chunk.data
             assert data.action is not None
-            targets = torch.addcmul(data.reward, data.discount(self.gamma), (chunk.next_phi @ weights).amax(1))
+            targets = torch.addcmul(data.reward, data.discount(self.gamma), chunk.predict(weights).next_values.amax(1))
             by_action = weights.new_zeros(len(moments), len(data)).scatter_(0, data.action[None], targets[None])
             moments += (chunk.phi.t() @ by_action.T).T if chunk.phi.is_sparse else by_action @ chunk.phi
             largest = max(float(targets.abs().max()), largest)
@@ -115,6 +114,6 @@ class FittedQ(LSPE):
 
 def _agree(chunk: Chunk, policy: Tensor, weights: Tensor) -> bool:
     """Whether the actions that are greedy in the weights ``policy`` are also greedy in ``weights``, up to rounding."""
-    values = chunk.next_phi @ weights
-    loss = values.amax(1) - taken(values, greedy_actions(chunk.next_phi @ policy))
+    followed, values = chunk.predict(policy).greedy, chunk.predict(weights).next_values
+    loss = values.amax(1) - taken(values, followed)
     return bool((loss * ~chunk.data.terminated).max() <= _TOLERANCE * values.abs().max())

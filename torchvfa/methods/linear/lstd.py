@@ -2,6 +2,7 @@
 
 import bisect
 
+import torch
 from torch import Tensor
 
 from torchvfa.inputs import check_number
@@ -9,6 +10,7 @@ from torchvfa.methods.base import Diagnostics, Model
 from torchvfa.methods.linear.batch import Target
 from torchvfa.methods.linear.contraction import PRIOR_ROWS, add_grams, contracts, steadying_ridge
 from torchvfa.methods.linear.least_squares import LeastSquaresMethod, ridge_diagonal
+from torchvfa.methods.linear.moments import add_switches
 from torchvfa.methods.linear.table import FeatureTable
 from torchvfa.nn.features import Features
 
@@ -42,17 +44,34 @@ class LSTD(LeastSquaresMethod):
         self.lam = check_number("lam", lam, 0, 1)
 
     def _learn(self, table: FeatureTable, target: Target, *, iterating: bool = False) -> Diagnostics:
-        if not iterating or self.n_actions is None or self.ridge is not None:
+        if not (iterating and isinstance(target, Tensor)):
             return super()._learn(table, target)
-        self._accumulate(table, target)
-        grams, steps = self._grams(table, target), round(_HORIZONS / max(1 - self.gamma, 0.005))
+        self._switch_policy(table, target)
+        prior_rows = self._prior_rows(self._grams(table, target)) if self.ridge is None else 0.0
+        self._set_weights(self._solve(self._extra_ridge(prior_rows)).view(-1, table.k).T)
+        table.derived["evaluated"] = torch.stack([target, self.weights])
+        return self._report(table, target) | {"solver/prior_rows": prior_rows}
+
+    def _switch_policy(self, table: FeatureTable, target: Tensor) -> None:
+        """Get the moments of a greedy policy, if possible from the last one's by visiting the rows that differ."""
+        last = table.derived.get("evaluated")  # the weights that the last policy was greedy in, and its own
+        if self.lam or last is None or not torch.equal(last[1], target):
+            self._accumulate(table, target)
+            return
+        change = torch.zeros_like(self.moments.sums)
+        for chunk in table:
+            add_switches(change, chunk, chunk.predict(last[0]).greedy, chunk.predict(target).greedy, self.gamma)
+        table.add_up([change])
+        self.moments.sums += change
+
+    def _prior_rows(self, grams: Tensor) -> float:
+        """The first of `PRIOR_ROWS` with which the backup contracts, or else the last."""
+        steps = max(round(_HORIZONS / max(1 - self.gamma, 0.005)), 64)
 
         def enough(prior_rows: float) -> bool:
-            return self._contracts(grams, self._extra_ridge(prior_rows), max(steps, 64))
+            return self._contracts(grams, self._extra_ridge(prior_rows), steps)
 
-        rung = 0 if enough(0) else bisect.bisect_left(PRIOR_ROWS, True, 1, len(PRIOR_ROWS) - 1, key=enough)
-        self._set_weights(self._solve(self._extra_ridge(PRIOR_ROWS[rung])).view(-1, table.k).T)
-        return self._report(table, target) | {"solver/prior_rows": PRIOR_ROWS[rung]}
+        return PRIOR_ROWS[0 if enough(0) else bisect.bisect_left(PRIOR_ROWS, True, 1, len(PRIOR_ROWS) - 1, key=enough)]
 
     def _grams(self, table: FeatureTable, target: Target) -> Tensor:
         """The ``(n_actions, k, k)`` sums ΦᵀΦ, which are the same for every policy."""

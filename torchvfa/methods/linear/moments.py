@@ -107,6 +107,19 @@ def _place(state: Tensor, episode: Tensor | None) -> Tensor:
     return state[0].double().clone() if episode is None else torch.cat([state[0].double(), episode[:1].double()])
 
 
+def add_switches(sums: Tensor, chunk: Chunk, old: Tensor, new: Tensor, gamma: float) -> None:
+    """Change `Moments.sums`, at λ = 0, from those of the ``old`` actions at the successors to those of the ``new``."""
+    assert chunk.data.action is not None
+    rows, outputs = ((old != new) & ~chunk.data.terminated).nonzero()[:, 0], len(sums)
+    kinds, order = ((chunk.data.action[rows] * outputs + old[rows]) * outputs + new[rows]).sort(stable=True)
+    kinds, counts = kinds.unique_consecutive(return_counts=True)
+    for kind, part in zip(kinds.tolist(), rows[order].split(counts.tolist()), strict=False):
+        product = sums.new_zeros(sums.shape[1], sums.shape[1])
+        add_product(product, take(chunk.phi, part), take(chunk.next_phi, part))
+        sums[kind // outputs**2, :, kind // outputs % outputs].add_(product, alpha=gamma)
+        sums[kind // outputs**2, :, kind % outputs].sub_(product, alpha=gamma)
+
+
 def coefficients(backup: Backup) -> tuple[Tensor, Tensor]:
     """The ``(m, outputs)`` weights of φ and of φ′ in each output's block of φ − γφ′."""
     own = torch.nn.functional.one_hot(backup.action, backup.next_weights.shape[1]).double()

@@ -1,7 +1,8 @@
 """The features of transitions, a chunk of rows at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Chunk:
     data: Transitions
     phi: Tensor
     next_phi: Tensor
+    _recent: list["Prediction"] = field(default_factory=list, repr=False)
 
     @classmethod
     def of(cls, data: Transitions, features: Callable[[Tensor], Tensor]) -> "Chunk":
@@ -47,13 +49,49 @@ class Chunk:
         """As `Backup.of`, where ``(k, n_actions)`` weights may stand for the policy that is greedy in them."""
         if not isinstance(policy, Tensor):
             return Backup.of(self.data, policy, gamma=gamma, lam=lam, n_actions=n_actions)
-        greedy = torch.nn.functional.one_hot(greedy_actions(self.next_phi @ policy), policy.shape[1])
+        greedy = torch.nn.functional.one_hot(self.predict(policy).greedy, policy.shape[1])
         return Backup.toward(self.data, greedy.double(), gamma=gamma, lam=lam)
+
+    def predict(self, weights: Tensor) -> "Prediction":
+        """What ``(k, outputs)`` weights give here. The last two answers are kept, since policy iteration asks again."""
+        for prediction in self._recent:
+            if torch.equal(prediction.weights, weights):
+                return prediction
+        self._recent[:] = [*self._recent[-1:], Prediction(self.phi, self.next_phi, weights.clone())]
+        return self._recent[-1]
 
     @property
     def entries(self) -> int:
         """Roughly how many float64 numbers it takes to hold the chunk."""
         return 2 * (entries(self.phi) + self.data.state.numel()) + 4 * len(self.data)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The values of some weights on a chunk, each worked out when first asked for."""
+
+    phi: Tensor
+    next_phi: Tensor
+    weights: Tensor
+
+    @cached_property
+    def values(self) -> Tensor:
+        """``(m, outputs)``, at the states."""
+        return self._apply(self.phi)
+
+    @cached_property
+    def next_values(self) -> Tensor:
+        """``(m, outputs)``, at the successors."""
+        return self._apply(self.next_phi)
+
+    @cached_property
+    def greedy(self) -> Tensor:
+        """``(m,)``, the greedy actions at the successors."""
+        return greedy_actions(self.next_values.contiguous())
+
+    def _apply(self, phi: Tensor) -> Tensor:
+        # With the outputs along the slow axis, the product and reductions over them are several times faster.
+        return phi @ self.weights if phi.is_sparse else (self.weights.T @ phi.T).T
 
 
 def entries(matrix: Tensor) -> int:

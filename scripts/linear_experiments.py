@@ -1,0 +1,187 @@
+"""Experiments with least-squares and sparse methods: ``python scripts/linear_experiments.py SECTION [--seeds N]``."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import gymnasium as gym
+import torch
+from timing import print_table
+from torch import Tensor, nn
+
+from torchvfa import Exploration, SolverError, Transitions, collect, evaluate
+from torchvfa.envs import BalanceFeatures, ChainWalk, collect_uniform
+from torchvfa.methods import LARSTD, LCTD, LSTD, OMPTD, FittedQ, Method, lc_mpi, policy_iteration
+from torchvfa.nn import Concat, Constant, RawState, RBFGrid
+
+BALANCE, CAR, NOISY_CHAIN = "torchvfa/Balance-v0", "MountainCar-v0", "torchvfa/ChainWalk20-Noise1000-v0"
+CAR_BOUNDS = [-1.2, -0.07], [0.6, 0.07]
+CHAIN = ChainWalk(20).model
+
+
+def random_episodes(env: str, episodes: int, seed: int) -> Transitions:
+    data = collect(env, steps=12 * episodes, seed=seed)
+    assert data.episode.max() >= episodes
+    return data[data.episode < episodes]
+
+
+def steps_balanced(method: Method, episodes: int, limit: int) -> list[int]:
+    with gym.wrappers.RecordEpisodeStatistics(gym.make(BALANCE)) as env:
+        lengths = []
+        for seed in range(episodes):
+            fell = evaluate(method, env, episodes=1, seed=seed, max_steps=limit) < 0
+            lengths.append(env.length_queue[-1] if fell else limit)
+    return lengths
+
+
+def balance(seeds: int = 10) -> None:
+    """LSPI from 1,000 random episodes, then three episodes of up to 3,000 steps."""
+
+    def row(seed: int) -> list[object]:
+        method = LSTD(BalanceFeatures(), gamma=0.95, n_actions=3)
+        history = policy_iteration(method, random_episodes(BALANCE, 1000, seed))
+        return [seed, len(history), steps_balanced(method, 3, 3000)]
+
+    print_table(["seed", "iterations", "steps balanced"], map(row, range(seeds)))
+
+
+def chain_features() -> nn.Module:
+    return Concat([Concat([Constant(1), RBFGrid([0], [19], 5)]), RawState(1000)], split=True)
+
+
+def noisy_states(repeats: int = 20) -> Tensor:
+    noise = torch.randn(20 * repeats, 1000, generator=torch.Generator().manual_seed(0))
+    return torch.cat([CHAIN.states.repeat(repeats, 1), noise], 1)
+
+
+def noise(seeds: int = 10) -> None:
+    """RMS value errors from 800 steps of the chain, with 6 useful features and 1,000 of noise."""
+    states, policies = noisy_states(), {"random": None, "optimal": lambda state: state[:, 0] > 9.5}
+
+    def errors(policy: Callable | None, seed: int) -> list[float]:
+        data = collect(gym.make(NOISY_CHAIN, max_episode_steps=20), policy, steps=800, seed=seed)
+
+        def error(kind: Callable) -> float:
+            method = kind(chain_features(), gamma=0.9)
+            method.fit(data)
+            return float((method(states).view(-1, 20) - CHAIN.values(policy, gamma=0.9)).square().mean().sqrt())
+
+        best = min(error(partial(LSTD, ridge=10 ** (power / 2))) for power in range(-5, 1))
+        return [best, *(error(kind) for kind in (LARSTD, LCTD, OMPTD))]
+
+    def row(name: str) -> list[object]:
+        table = torch.tensor([errors(policies[name], seed) for seed in range(seeds)])
+        means, worst = table.mean(0), (table / table[:, :1]).amax(0)
+        cells = (f"{means[i]:.2f} ({means[i] / means[0]:.2f}, worst {worst[i]:.2f})" for i in (1, 2, 3))
+        return [name, float(means[0]), *cells]
+
+    print_table(["policy", "LSTD, best ridge", "LARSTD", "LCTD", "OMPTD"], map(row, policies))
+
+
+def ridge(seeds: int = 6) -> None:
+    """Greedy returns on mountain car from 20,000 random steps, with the default ridge and with fixed ones."""
+    play = Exploration(1.0, max_hold=100)
+    datasets = [collect(CAR, steps=20_000, seed=seed, exploration=play) for seed in range(10, 10 + seeds)]
+
+    def row(kind: Callable, ridge: float | None) -> list[object]:
+        returns = []
+        for data in datasets:
+            method = kind(RBFGrid(*CAR_BOUNDS, 8), gamma=0.99, n_actions=3, ridge=ridge)
+            policy_iteration(method, data)
+            returns.append(round(float(evaluate(method, CAR, episodes=5).mean())))
+        return [kind.__name__, "default" if ridge is None else ridge, returns]
+
+    settings = [(LSTD, None), (LSTD, 1e-8), (LSTD, 1e-6), (LSTD, 1e-4), (FittedQ, None)]
+    print_table(["method", "ridge", "return for each seed"], (row(*setting) for setting in settings))
+
+
+@dataclass
+class Task:
+    features: Callable[[], nn.Module]
+    data: Callable[[int], Transitions]
+    gamma: float
+    penalties: tuple[float, float]  # the first and last of eleven, evenly spaced in their logarithm
+    quality: Callable[[Method], float]
+
+
+def chain_quality(method: Method) -> float:
+    """The policy's exact mean value as a share of the optimum's. Noise makes it a random policy over the 20 states."""
+    right = method.policy(noisy_states()).view(-1, 20).double().mean(0)
+    values = CHAIN.values(torch.stack([1 - right, right], 1), gamma=0.9)
+    return float(values.mean() / CHAIN.optimal_values(gamma=0.9).mean())
+
+
+TASKS = {
+    "car": Task(
+        lambda: Concat([Constant(2), RBFGrid(*CAR_BOUNDS, [2, 4, 8, 16])]),
+        lambda seed: collect_uniform(CAR, steps=2000, seed=seed),
+        0.99,
+        (0.03, 0.003),
+        lambda method: float(evaluate(method, CAR, episodes=2).mean()),
+    ),
+    "chain": Task(
+        chain_features,
+        lambda seed: collect(gym.make(NOISY_CHAIN, max_episode_steps=20), steps=1000, seed=seed),
+        0.9,
+        (0.08, 0.025),
+        chain_quality,
+    ),
+    "pendulum": Task(
+        lambda: Concat([Constant(2), RBFGrid([-1.6, -6], [1.6, 6], [3, 6, 12])]),
+        lambda seed: random_episodes(BALANCE, 200, seed),
+        0.95,
+        (0.01, 0.0005),
+        lambda method: statistics.mean(steps_balanced(method, 1, 500)),
+    ),
+}
+
+
+def _separately(kind: type, task: Task, data: Transitions, penalties: list[float]) -> tuple[Sequence, Sequence]:
+    options = {"gamma": task.gamma, "n_actions": data.spaces.n_actions}
+    methods = [kind(task.features(), penalty=penalty, **options) for penalty in penalties]
+    return methods, [policy_iteration(method, data, max_iterations=15) for method in methods]
+
+
+def _together(task: Task, data: Transitions, penalties: list[float]) -> tuple[Sequence, Sequence]:
+    path = lc_mpi(task.features(), data, gamma=task.gamma, n_actions=data.spaces.n_actions, penalties=penalties)
+    return path, path.histories
+
+
+def steps(seeds: int = 3, tasks: Sequence[str] = tuple(TASKS)) -> None:
+    """Solver steps, CPU time and policy quality over eleven penalties, each with at most 15 policy evaluations."""
+    runners = {"LARS-TD": partial(_separately, LARSTD), "LC-TD": partial(_separately, LCTD), "LC-MPI": _together}
+
+    def figures(task: Task, runner: Callable) -> Iterator[list[float]]:
+        penalties = torch.linspace(*torch.tensor(task.penalties).log(), 11).exp().tolist()
+        for seed in range(seeds):
+            data, start = task.data(seed), time.process_time()
+            try:
+                methods, histories = runner(task, data, penalties)
+            except SolverError as error:
+                print(f"seed {seed} failed: {error}")
+                continue
+            seconds, counts = time.process_time() - start, [s["solver/steps"] for h in histories for s in h]
+            quality = [task.quality(method) for method in methods]
+            yield [statistics.mean(counts), sum(counts) / 11, seconds, statistics.median(quality), max(quality)]
+
+    header = ["task", "method", "steps an evaluation", "steps a penalty", "CPU s", "median policy", "best policy"]
+    rows = (
+        [task, name, *map(statistics.mean, zip(*figures(TASKS[task], runner), strict=True))]
+        for task in tasks
+        for name, runner in runners.items()
+    )
+    print_table(header, rows)
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (balance, noise, ridge, steps)}
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("section", choices=sections)
+    parser.add_argument("--seeds", type=int)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, help="for steps")
+    options = vars(parser.parse_args())
+    torch.set_num_threads(1)
+    sections[options.pop("section")](**options)
