@@ -57,7 +57,9 @@ class BatchMethod(LinearMethod):
 
     def _predict(self, chunk: Chunk) -> Prediction:
         k = chunk.phi.shape[1]
-        return chunk.predict(self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1))
+        return chunk.predict(
+            self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1)
+        )
 
     def _errors(self, chunk: Chunk, target: Target) -> Tensor:
         data = chunk.data

@@ -59,4 +59,4 @@ def contracts(grams: Tensor, moments: Moments, ridge: Tensor, steps: int) -> boo
                 return largest <= 1e-30
         plain = weights.view(outputs, k, 1) / unit
         sizes.append(torch.stack([weights.abs().max(), (plain * (grams @ plain)).sum()]))
-    return bool((sizes[1] <= (1 - 1e-9) * sizes[0]).any() and sizes[1][0] < 1e12)
+    return bool((sizes[1] <= (1 - 1e-5) * sizes[0]).any() and sizes[1][0] < 1e12)

@@ -104,7 +104,7 @@ class SparseMethod(BatchMethod):
     def _cross_validate(self, design: Design, backup: Backup, candidates: Candidates) -> tuple[int, Tensor] | None:
         """The best candidate's index and its margins over the others, or None if no rows can be held out.
 
-        The limit on active features doubles until the winner is well inside it.
+        The limit on active features doubles until the winner is well inside it, but not past half the number of rows.
         """
         segment, reward = self._segments(design), design.chunk.data.reward
         hands = min(_FOLDS, int(segment.max()) + 1)
@@ -124,7 +124,7 @@ class SparseMethod(BatchMethod):
             errors = selection.traced(scored[1], backup, fold == fold.roll(-1))
             best, margins = selection.choose(scored[0, held], errors[held], self.gamma)
             size = sum(int(fit[:, best].count_nonzero()) for fit in fits) / folds
-            if not any(cut_off) or (best < count - 1 and size <= 0.75 * limit):
+            if not any(cut_off) or 2 * limit > len(fold) / 2 or (best < count - 1 and size <= 0.75 * limit):
                 return best, margins
             limit *= 2
 

@@ -1,5 +1,7 @@
 """Evaluating only some of a feature map's outputs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ def selected_features(features: Features, state: Tensor, index: Tensor) -> Tenso
     if type(features) is RBF and not features.normalize:
         return features.gaussians(index)(state.to(input_dtype(features)), input_dtype(features))
     if type(features) is Concat and len(index):
-        parts = list(features.parts)
+        parts: list[Any] = list(features.parts)
         shares = state.split([part.in_features for part in parts], 1) if features.split else [state] * len(parts)
         blocks, first = [], 0
         for part, share in zip(parts, shares, strict=True):

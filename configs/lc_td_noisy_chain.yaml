@@ -1,0 +1,26 @@
+# Policy iteration with warm-started LC-TD on the chain, among 1,000 noise features.
+env: torchvfa/ChainWalk20-Noise1000-v0
+trainer:
+  max_steps: 15  # rounds, of one fit each
+model:
+  class_path: torchvfa.training.PolicyIteration
+  init_args:
+    grow: false
+    round_steps: 1000
+    method:
+      class_path: torchvfa.methods.LCTD
+      init_args:
+        gamma: 0.9
+        n_actions: 2
+        penalty: 0.03
+        features:
+          class_path: torchvfa.nn.Concat
+          init_args:
+            split: true
+            parts:
+              - class_path: torchvfa.nn.Concat
+                init_args:
+                  parts:
+                    - {class_path: torchvfa.nn.Constant, init_args: {in_features: 1}}
+                    - {class_path: torchvfa.nn.RBFGrid, init_args: {low: [0], high: [19], points: 5}}
+              - {class_path: torchvfa.nn.RawState, init_args: {in_features: 1000}}
