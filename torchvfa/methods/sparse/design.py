@@ -51,7 +51,9 @@ class Design:
         self.chunk, self.outputs, self.k = chunk, outputs, chunk.phi.shape[1]
         phi, action = chunk.phi, chunk.data.action
         action = torch.zeros_like(chunk.data.reward) if outputs == 1 or action is None else action
-        self._blocks = [(rows, take(phi, rows)) for _, rows in groups(action, outputs)]
+        # Solvers run in inference mode, which cannot transpose a sparse tensor made outside it.
+        self._blocks = [(rows, take(phi, rows).t()) for _, rows in groups(action, outputs)]
+        self._next_block = chunk.next_phi.t()
         scales = FeatureScales().to(phi.device)
         scales.reset(self.k)
         scales.add(phi)
@@ -86,11 +88,14 @@ class Design:
 
     def correlate(self, errors: Tensor) -> Tensor:
         """Φₐᵀ·errors over each output's own rows: from ``(n, m)`` to ``(outputs·k, m)``."""
-        return torch.cat([self.transposed(phi, take(errors, rows)) for rows, phi in self._blocks])
+        return torch.cat([self._times(block, take(errors, rows)) for rows, block in self._blocks])
 
-    def transposed(self, phi: Tensor, errors: Tensor) -> Tensor:
-        """Φᵀ·errors in standard units, for any rows ``phi`` of the chunk's features."""
-        product = phi.t() @ errors if phi.is_sparse else (errors.T @ phi).T
+    def correlate_next(self, errors: Tensor) -> Tensor:
+        """Φ′ᵀ·errors: from ``(n, m)`` to ``(k, m)``."""
+        return self._times(self._next_block, errors)
+
+    def _times(self, block: Tensor, errors: Tensor) -> Tensor:
+        product = torch.sparse.mm(block, errors) if block.is_sparse else (errors.T @ block.T).T
         return product.addr_(self.mean, errors.sum(0), alpha=-1).mul_(self.gain[:, None])
 
     def values(self, x: Tensor) -> tuple[Tensor, Tensor]:

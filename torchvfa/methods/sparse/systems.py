@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchvfa.methods.linear.brm import pair_weights
 from torchvfa.methods.linear.moments import coefficients, differences, take
+from torchvfa.methods.linear.table import entries
 from torchvfa.methods.sparse.design import Design
 from torchvfa.methods.targets import Backup
 from torchvfa.solvers import System
@@ -25,6 +26,7 @@ class TDSystem(System):
         self.design, (self._own, self._ahead) = design, coefficients(backup)
         self._weights = (self._ratios(backup) * rows / rows.sum(dtype=torch.float64))[:, None]
         self.vector = self._left(design.chunk.data.reward[:, None] * self._weights)[:, 0]
+        self.column_cost, self._sizes = entries(design.chunk.phi), self._norms()
         trained = (self._weights * self._own).any(0).nonzero()[:, 0]
         self.intercepts = trained[:0] if design.constant is None else trained * design.k + design.constant
 
@@ -39,6 +41,9 @@ class TDSystem(System):
         return self._left((now * self._own[..., None] - after * self._ahead[..., None]).sum(1) * self._weights)
 
     def norms(self) -> Tensor:
+        return self._sizes
+
+    def _norms(self) -> Tensor:
         """A feature's spread is taken over all rows, since one action's rows may show little of it."""
         shares = (self._weights * self._own).sum(0)
         return torch.outer(shares.sqrt(), self.design.spreads.maximum(self.design.floors)).flatten()
@@ -69,7 +74,7 @@ class ResidualSystem(TDSystem):
         self._partner, self.symmetric = partner, partner is None
         super().__init__(design, backup, rows)
 
-    def norms(self) -> Tensor:
+    def _norms(self) -> Tensor:
         design, weights, norms = self.design, self._weights[:, 0], []
         for own, ahead in zip(self._own.T, self._ahead.T, strict=True):
             raw, level = differences(design.chunk, own, ahead), own - ahead
@@ -83,7 +88,7 @@ class ResidualSystem(TDSystem):
 
     def _left(self, errors: Tensor) -> Tensor:
         errors, design = take(errors, self._partner), self.design
-        ahead = [design.transposed(design.chunk.next_phi, errors * weights[:, None]) for weights in self._ahead.T]
+        ahead = [design.correlate_next(errors * weights[:, None]) for weights in self._ahead.T]
         return design.correlate(errors) - torch.cat(ahead)
 
     def _left_columns(self, index: Tensor) -> Tensor:
