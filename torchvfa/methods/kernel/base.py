@@ -71,7 +71,8 @@ class KernelMethod(Method):
     @property
     def centers(self) -> Tensor:
         """The ``(m, d)`` states at which the kernels are centred."""
-        return self.dictionary.centers.reshape(-1, self._point_size)[:, : self._bound().state_size]
+        d = self._bound().state_size
+        return self.dictionary.centers.reshape(-1, d + len(self.dictionary.action_gram))[:, :d]
 
     def units(self) -> tuple[Tensor, Tensor] | None:
         widths = self.fitted_kernel.widths_at(self.centers) if 0 < len(self.weights) <= SPARSE_CENTERS else None
@@ -104,12 +105,9 @@ class KernelMethod(Method):
         return torch.cat([state.repeat_interleave(len(actions), 0), actions.repeat(len(state), 1)], 1)
 
     @property
-    def _point_size(self) -> int:
-        return self._bound().state_size + (self.n_actions or 1)
-
-    @property
     def _kept(self) -> Steps:
-        return Steps(self.rows.reshape(-1, 2 * self._point_size + 2), self._bound().state_size)
+        d = self._bound().state_size
+        return Steps(self.rows.reshape(-1, 2 * (d + (self.n_actions or 1)) + 2), d)
 
     def _kernels(self) -> list[Kernel]:
         given = self.kernel if isinstance(self.kernel, Sequence) else [self.kernel]
@@ -181,6 +179,12 @@ class KernelMethod(Method):
             "value/bellman_error": root_mean_square(errors) if len(errors) else 0,
             "basis/n_active": len(self.weights),
         }
+
+
+def check_state_kernel(method: KernelMethod, reason: str) -> None:
+    """Refuse a kernel on actions, for a method that has no use for one."""
+    if any(isinstance(kernel, StateActionKernel) and kernel.action_kernel for kernel in method._kernels()):
+        raise ValueError(f"kernel must be a kernel on states, because {type(method).__name__} {reason}.")
 
 
 def add_gram(total: Tensor, features: Tensor) -> None:

@@ -43,6 +43,10 @@ class Dictionary(FittedModule):
         """The same kernel with no centres."""
         return Dictionary(self.kernel, self.action_gram)
 
+    def on_states(self) -> "Dictionary":
+        """The same kernel with no centres, and one action."""
+        return Dictionary(self.kernel, self.action_gram.new_ones(1, 1))
+
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
         """The kernel between two sets of points."""
         outputs = len(self.action_gram)

@@ -109,7 +109,7 @@ def solver(gram: Tensor, noise: Noise) -> Callable[[Tensor], Tensor]:
 def spectral_radius(step: Callable[[Tensor], Tensor], like: Tensor) -> float:
     """The largest modulus among the eigenvalues of a linear map of vectors shaped ``like``, by Arnoldi's method.
 
-    It stops once the leading Ritz value is good to 1e-8, or to a thousandth of its distance from 1.
+    It stops once the leading Ritz value is good to 1e-8, or to 2% of its distance from 1.
     """
     size = min(len(like), _MAX_KRYLOV)
     basis, projected = like.new_zeros(size + 1, len(like)), like.new_zeros(size + 1, size)
@@ -127,7 +127,7 @@ def spectral_radius(step: Callable[[Tensor], Tensor], like: Tensor) -> float:
             values, vectors = torch.linalg.eig(projected[:k, :k])
             leader = int(values.abs().argmax())
             radius, look = float(values[leader].abs()), 2 * look
-            if norm * float(vectors[-1, leader].abs()) < max(1e-3 * abs(1 - radius), 1e-8):
+            if norm * float(vectors[-1, leader].abs()) < max(0.02 * abs(1 - radius), 1e-8):
                 break
         projected[k, k - 1], basis[k] = norm, vector / norm
     return radius

@@ -95,11 +95,21 @@ class Steps:
         return discounted_sums(self.reward, gamma * continues.double()), last, discount
 
     def thinned(self, size: int) -> Self:
-        """At most ``size`` rows, spread over all of them without a period."""
-        if len(self) <= size:
-            return self
-        places = torch.arange(size, device=self.table.device, dtype=torch.float64)
-        return self[((places + (places * 0.618034).frac()) * (len(self) / size)).long().unique()]
+        """At most ``size`` of the rows."""
+        return self[spread_rows(len(self), size, self.table.device)]
+
+
+def spread_rows(n: int, size: int, device: torch.device) -> Tensor | slice:
+    """At most ``size`` of ``n`` row indices, spread over all of them without a period."""
+    if n <= size:
+        return slice(None)
+    places = torch.arange(size, device=device, dtype=torch.float64)
+    return ((places + (places * 0.618034).frac()) * (n / size)).long().unique()
+
+
+def state_points(state: Tensor) -> Tensor:
+    """``(n, d)`` states as points with a single action."""
+    return torch.nn.functional.pad(state.double(), (0, 1), value=1.0)
 
 
 def regroup(stream: Iterable[Steps], size: int) -> Iterator[Steps]:

@@ -78,16 +78,16 @@ def surprise(errors: Tensor) -> float:
 class Widths:
     """The widths that a kernel leaves at None, each kept as a power of two times its coordinate's spread.
 
-    They start at ``start`` times the spread. A coordinate that never varies is ignored.
+    They start at ``start`` times the spread, by default √(d/8). A coordinate that never varies is ignored.
     """
 
-    def __init__(self, kernel: Kernel, state: Tensor, start: float = 0.5) -> None:
+    def __init__(self, kernel: Kernel, state: Tensor, start: float | None = None) -> None:
         self.parts = open_parts(kernel)
         varies = state.amax(0) > state.amin(0)
         self._spread = state.std(0, correction=0).where(varies, math.inf)
         self._coordinates = varies.nonzero()[:, 0].tolist()
         # Several open parts start at different scales, or they would be copies of each other.
-        first = math.log2(start) - 2 * torch.arange(len(self.parts)) + math.log2(max(len(self._coordinates) / 2, 1)) / 2
+        first = math.log2(start or math.sqrt(max(len(self._coordinates), 2) / 8)) - 2 * torch.arange(len(self.parts))
         self._set(first[:, None].to(state).expand(-1, state.shape[1]))
 
     def search(self, loss: Callable[[], float]) -> bool:

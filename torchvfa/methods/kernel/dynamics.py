@@ -1,0 +1,98 @@
+"""A Gaussian-process model of an environment: where an action leads, what it pays and whether the episode ends."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from torchvfa.data import Transitions
+from torchvfa.methods.kernel.gptd import GPTD
+from torchvfa.parts import FittedModule
+
+_NEIGHBOURS = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Predictions for ``n`` steps. The next state is Gaussian, with independent coordinates.
+
+    Attributes:
+        mean, variance: ``(n, d)``.
+        reward: ``(n,)``, the expected reward.
+        alive: ``(n,)``, the chance that the episode goes on.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    reward: Tensor
+    alive: Tensor
+
+
+class Regressor(FittedModule):
+    """GP regression about the targets' mean, tuned by marginal likelihood. It is `GPTD` on episodes of one step."""
+
+    offset: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.process = GPTD(gamma=0, tolerance=1e-8, max_centers=400)
+        self.register_fitted("offset")
+        self.register_buffer("varies", torch.tensor(False))
+
+    def fit(self, x: Tensor, y: Tensor) -> None:
+        self.offset, self.varies = y.sum() / max(len(y), 1), (y != y[:1]).any()
+        if self.varies:
+            self.process.fit(Transitions(state=x, reward=y - self.offset, next_state=x, terminated=torch.ones_like(y)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.offset + (self.process._values(x) if self.varies else x.new_zeros(len(x)))
+
+    def variance(self, x: Tensor) -> Tensor:
+        """The variance of a new target, noise included."""
+        if not self.varies:
+            return x.new_zeros(len(x))
+        return self.process._variance(x) + self.process.settings[:2].prod()
+
+
+class Dynamics(FittedModule):
+    """One GP on (state, action) for each coordinate's change, and others for the reward and for termination.
+
+    A last step often pays quite differently from the others, so it has its own GP for the reward.
+    """
+
+    inputs: Tensor
+    ended: Tensor
+
+    def __init__(self, state_size: int) -> None:
+        super().__init__()
+        self.state_size = state_size
+        self.changes = nn.ModuleList(Regressor() for _ in range(state_size))
+        self.reward, self.last_reward, self.termination = Regressor(), Regressor(), Regressor()
+        self.register_fitted("inputs", "ended")
+
+    def fit(self, data: Transitions, action: Tensor) -> None:
+        """Learn from ``data``, whose actions are the ``(n, a)`` vectors in ``action``."""
+        x, ended = torch.cat([data.state.double(), action], 1), data.terminated
+        moves = ~ended if not ended.all() else ended  # a terminal row's next state may be a placeholder
+        for regressor, change in zip(self._changes(), (data.next_state.double() - data.state).T, strict=True):
+            regressor.fit(x[moves], change[moves])
+        self.reward.fit(x[~ended], data.reward[~ended])
+        self.last_reward.fit(x[ended], data.reward[ended])
+        self.termination.fit(x, ended.double())
+        self.inputs, self.ended = x, ended.double()
+
+    def forward(self, state: Tensor, action: Tensor) -> Outcome:
+        x = torch.cat([state, action], 1)
+        mean = state + torch.stack([regressor(x) for regressor in self._changes()], 1)
+        variance = torch.stack([regressor.variance(x) for regressor in self._changes()], 1)
+        ends = self.termination(x).clamp(0, 1)
+        if self.termination.varies:
+            # A GP ripples on either side of a step, and a ripple would pass for a way out of the episode.
+            widths = self.termination.process.fitted_kernel.widths_at(x[:1])
+            distance = torch.cdist(x / widths, self.inputs / widths, compute_mode="donot_use_mm_for_euclid_dist")
+            near = self.ended[distance.topk(min(_NEIGHBOURS, len(self.inputs)), largest=False).indices]
+            ends = ends.clamp(near.amin(1), near.amax(1))
+        return Outcome(mean, variance, torch.lerp(self.reward(x), self.last_reward(x), ends), 1 - ends)
+
+    def _changes(self) -> list[Regressor]:
+        return [module for module in self.changes if isinstance(module, Regressor)]

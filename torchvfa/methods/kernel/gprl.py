@@ -1,0 +1,167 @@
+"""Gaussian processes in reinforcement learning (Rasmussen & Kuss, 2004)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchvfa.data import Batches, Policy, Spaces, action_probabilities
+from torchvfa.inputs import check_memory, check_number
+from torchvfa.methods.base import Diagnostics
+from torchvfa.methods.kernel.base import KernelMethod
+from torchvfa.methods.kernel.dynamics import Dynamics, Outcome
+from torchvfa.methods.kernel.rollouts import Regressions
+from torchvfa.methods.kernel.steps import spread_rows, state_points
+from torchvfa.methods.kernel.tuning import Widths
+from torchvfa.methods.targets import root_mean_square
+from torchvfa.nn.kernels import GaussianKernel
+
+_MODEL_ROWS = 4000
+_MAX_ITERATIONS = 30
+_HALVINGS = 4
+_SETTLED = 1e-3
+_SPACINGS = 1.7  # the default width, in distances between neighbouring support states
+_NOISE = 0.05
+
+
+class GPRL(KernelMethod):
+    """Learn GP dynamics, then iterate policies in that model, with V a second GP through support states.
+
+    An evaluation solves w = (K + σ²I − γW)⁻¹r, where W = E[k(s′, ·)] is in closed form. An improvement maximises
+    Q(s, a) = r(s, a) + γ·E[V(s′)] at each support state, over all of a Box action space. Data without actions give V.
+
+    Args:
+        kernel: The `GaussianKernel` of V. A width of None follows the spacing of the support states. The dynamics
+            tune their own kernels.
+        gamma, seed: As for `Method`.
+        noise: σ² of V's GP, raised if the rollouts would diverge. None is 0.05, and also moves V's prior mean from zero
+            to a pessimistic value.
+        n_actions: By default, inferred from the data.
+        max_centers: The most support states.
+    """
+
+    controls = True
+
+    prior_mean: Tensor
+
+    def __init__(
+        self,
+        kernel: GaussianKernel | None = None,
+        *,
+        gamma: float,
+        noise: float | None = None,
+        n_actions: int | None = None,
+        max_centers: int | None = 500,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(kernel, GaussianKernel | None) or (kernel and any(kernel.periods or ())):
+            raise TypeError(f"kernel must be a GaussianKernel without periods, for its closed form. Got {kernel}.")
+        super().__init__(kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, seed=seed)
+        self.noise = None if noise is None else check_number("noise", noise, 0, strict=True)
+        self.register_fitted("prior_mean")
+
+    def state_values(self, state: Any) -> Tensor:
+        """The mean of V's GP, ``(...,)``."""
+        return self._at(self._state_values, state)
+
+    def best_actions(self, state: Any) -> Tensor:
+        """The actions that maximise Q, as ``(..., a)`` vectors: anywhere in a Box space, or else indices."""
+        return self._at(lambda rows: self._improve(rows, self._outcomes(rows)), state)
+
+    def act(self, observation: Any) -> Any:
+        """The best action, which in a Box space need not lie on the grid."""
+        grid = self._bound().action_grid
+        if grid is None or not len(self.weights):
+            return super().act(observation)
+        action = self.best_actions(self._bound().encode(observation)).numpy(force=True)
+        return action.astype(grid.dtype).reshape(grid.shape[1:])
+
+    def _infers_actions(self, spaces: Spaces) -> bool:
+        return spaces.n_actions is not None
+
+    def _build(self, spaces: Spaces) -> None:
+        self.dynamics = Dynamics(spaces.state_size).to(self.device)
+
+    def _state_values(self, state: Tensor) -> Tensor:
+        return self.prior_mean + self.dictionary.values(state, self.weights)[:, 0]
+
+    def _values(self, state: Tensor) -> Tensor:
+        if not len(self.weights):
+            return super()._values(state)
+        if not self.n_actions:
+            return self._state_values(state)
+        return torch.stack([self._backup(outcome) for outcome in self._outcomes(state)], 1)
+
+    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
+        data, actions = batches.whole(), self._actions()
+        data = data[spread_rows(len(data), _MODEL_ROWS, self.device)]
+        support = data.state[spread_rows(len(data), self._capacity, self.device)].double()
+        check_memory(f"GPRL with {len(support):,} support states", 8 * len(support) ** 2, "Lower max_centers.")
+        self.dynamics.fit(data, actions.expand(len(data), -1) if data.action is None else actions[data.action])
+        self.prior_mean = self._gloomy_value(data) if self.noise is None else support.new_zeros(())
+        self.dictionary = self._candidates()[0].on_states()
+        self.dictionary.centers = state_points(support)
+        n, d = support.shape
+        Widths(self.fitted_kernel, support, _SPACINGS * math.sqrt(12) * n ** (-1 / d))
+
+        outcomes = self._outcomes(support)
+        chances = support.new_ones(n, len(actions)) / len(actions)
+        chances = chances if policy is None else action_probabilities(policy, support, len(actions))
+        values, diagnostics = self._evaluate(outcomes, chances)
+        iterations = 1
+        while policy is None and len(outcomes) > 1 and iterations < _MAX_ITERATIONS:
+            before, iterations = values, iterations + 1
+            greedy = self.dynamics(support, self._improve(support, outcomes))
+            values, diagnostics = self._evaluate([greedy], torch.ones_like(chances[:, :1]))
+            if (values - before).abs().mean() <= _SETTLED * values.std(correction=0):
+                break
+        return diagnostics | {"basis/n_active": n, "policy/iterations": iterations}
+
+    def _gloomy_value(self, data: Transitions) -> Tensor:
+        """The lesser of the median reward for ever and the mean last reward, so that the unknown attracts no policy."""
+        options = [data.reward.median() / (1 - self.gamma)] if self.gamma < 1 else [data.reward.new_zeros(())]
+        if data.terminated.any():
+            options.append(data.reward[data.terminated].mean())
+        return torch.stack(options).min()
+
+    def _outcomes(self, state: Tensor) -> list[Outcome]:
+        return [self.dynamics(state, action.expand(len(state), -1)) for action in self._actions()]
+
+    def _expected_kernel(self, outcome: Outcome) -> Tensor:
+        """W, with zero rows where the episode ends."""
+        assert isinstance(self.fitted_kernel, GaussianKernel)
+        return outcome.alive[:, None] * self.fitted_kernel.expected(outcome.mean, outcome.variance, self.centers)
+
+    def _backup(self, outcome: Outcome) -> Tensor:
+        future = outcome.alive * self.prior_mean + self._expected_kernel(outcome) @ self.weights
+        return outcome.reward + self.gamma * future
+
+    def _evaluate(self, outcomes: list[Outcome], chances: Tensor) -> tuple[Tensor, Diagnostics]:
+        """Set V to the value of meeting ``outcomes`` with the given chances, and return it less its prior mean."""
+        gram = self.fitted_kernel.gram(self.centers, self.centers)
+        expected, reward = torch.zeros_like(gram), -self.prior_mean.expand(len(gram))
+        for outcome, chance in zip(outcomes, chances.T, strict=True):
+            expected.addcmul_(chance[:, None], self._expected_kernel(outcome))
+            reward = reward + chance * (outcome.reward + self.gamma * outcome.alive * self.prior_mean)
+        regressions, noise = Regressions(gram, expected, reward), self.noise or _NOISE
+        while (rollout := regressions.roll_out(self.gamma, noise, noise)).radius >= 1:
+            noise *= 3
+        self.weights = rollout.weights
+        errors = {"value/bellman_error": root_mean_square(noise * self.weights)}
+        return gram @ self.weights, errors | {"model/noise": noise, "model/spectral_radius": rollout.radius}
+
+    def _improve(self, state: Tensor, outcomes: list[Outcome]) -> Tensor:
+        """The best actions: the best on the grid, and in a Box space a search from there."""
+        grid, spaces = self._actions(), self._bound()
+        best, index = torch.stack([self._backup(outcome) for outcome in outcomes], 1).max(1)
+        chosen, low, high = grid[index], grid.amin(0), grid.amax(0)
+        if spaces.action_grid is None or spaces.action_space is None:
+            return chosen
+        moves = torch.diag((high - low) / (spaces.action_space["points"] - 1))
+        for halving in range(1, _HALVINGS + 1):
+            for move in torch.cat([moves, -moves]) / 2**halving:
+                trial = (chosen + move).clamp(low, high)
+                value = self._backup(self.dynamics(state, trial))
+                chosen, best = trial.where((value > best)[:, None], chosen), best.maximum(value)
+        return chosen
