@@ -10,6 +10,7 @@ from torchvfa.envs.finite import FiniteEnv
 from torchvfa.envs.noise import NoiseCoordinates, register_noisy
 from torchvfa.envs.puddle_world import PuddleWorld
 from torchvfa.envs.swing_up import SwingUpModel, SwingUpSymmetry, swing_up_score
+from torchvfa.envs.two_rooms import TwoRooms, two_rooms_model, two_rooms_policy, two_rooms_values
 from torchvfa.envs.uniform import collect_uniform
 
 
@@ -47,7 +48,11 @@ __all__ = [
     "SwingUpSymmetry",
     "TsitsiklisVanRoy",
     "TsitsiklisVanRoyFeatures",
+    "TwoRooms",
     "collect_uniform",
     "register_noisy",
     "swing_up_score",
+    "two_rooms_model",
+    "two_rooms_policy",
+    "two_rooms_values",
 ]

@@ -1,14 +1,16 @@
 """Two rooms joined by a door. The value jumps across the wall, which a kernel reaches straight through."""
 
 import functools
+import math
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchvfa.inputs import as_matrix
+from torchvfa.data import Policy, action_probabilities
+from torchvfa.envs.base import Domain
+from torchvfa.inputs import as_matrix, check_number
 
 SIZE = np.array([2.0, 1.0])
 WALL, DOOR = 1.0, 0.7
@@ -17,7 +19,7 @@ MOVES = 0.1 * np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
 MOVE_NOISE, REWARD_NOISE = 0.03, 0.2
 
 
-def _advance(state: np.ndarray, shift: np.ndarray) -> np.ndarray:
+def _move(state: np.ndarray, shift: np.ndarray) -> np.ndarray:
     """Where ``(..., 2)`` shifts lead. A wall cancels the part of a move that would cross it."""
     target = state + shift
     blocked = (target < 0) | (target > SIZE)
@@ -30,7 +32,7 @@ def _mean_reward(state: np.ndarray) -> np.ndarray:
     return ((state[..., 0] > GOAL[0]) & (state[..., 1] < GOAL[1])).astype(np.float64)
 
 
-class TwoRooms(gym.Env):
+class TwoRooms(Domain):
     """``torchvfa/TwoRooms-v0``, after Mahadevan & Maggioni (2006) and Taylor & Parr (2009), with its own parameters.
 
     The observation is (x, y) in [0, 2] × [0, 1]. A wall at x = 1 has a door above y = 0.7. Actions 0 to 3 move 0.1 up,
@@ -40,21 +42,14 @@ class TwoRooms(gym.Env):
     """
 
     def __init__(self) -> None:
-        self.observation_space = gym.spaces.Box(np.zeros(2), SIZE, dtype=np.float64)
-        self.action_space = gym.spaces.Discrete(len(MOVES))
-        self.state = np.zeros(2)
+        super().__init__(np.zeros(2), SIZE, len(MOVES))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        super().reset(seed=seed)
-        self.state = np.array((options or {}).get("state", self.np_random.uniform(0, SIZE)), dtype=np.float64)
-        return self.state.copy(), {}
+    def _start(self) -> np.ndarray:
+        return self.np_random.uniform(0, SIZE)
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        if action not in range(len(MOVES)):
-            raise ValueError(f"action must be 0, 1, 2 or 3, got {action!r}.")
-        reward = _mean_reward(self.state) + self.np_random.normal(0, REWARD_NOISE)
-        self.state = _advance(self.state, MOVES[int(action)] + self.np_random.normal(0, MOVE_NOISE, 2))
-        return self.state.copy(), float(reward), False, False, {}
+    def _advance(self, state: list[float], action: int) -> tuple[list[float], float, bool]:
+        here, noise = np.array(state), self.np_random.normal(0, (MOVE_NOISE, MOVE_NOISE, REWARD_NOISE))
+        return _move(here, MOVES[action] + noise[:2]).tolist(), float(_mean_reward(here) + noise[2]), False
 
 
 def two_rooms_policy(state: Any) -> Tensor:
@@ -71,8 +66,24 @@ def two_rooms_model(state: Any, action: Any) -> tuple[Tensor, Tensor, Tensor]:
     """
     start = as_matrix("state", state, columns=2, dtype=torch.float64)
     here, move = start.numpy(force=True), MOVES[torch.as_tensor(action).numpy(force=True)]
-    next_state = torch.from_numpy(_advance(here[:, None], move[:, None] + _noise_grid())).to(start)
+    next_state = torch.from_numpy(_move(here[:, None], move[:, None] + _noise_grid())).to(start)
     return next_state, torch.from_numpy(_mean_reward(here)).to(start), start.new_zeros(len(start), dtype=torch.bool)
+
+
+def two_rooms_values(policy: Policy, *, gamma: float) -> tuple[Tensor, Tensor]:
+    """The centres of a 100 × 50 grid of cells and the policy's values there, by dynamic programming on the cells."""
+    cells = torch.tensor([100, 50])
+    scale = cells / torch.from_numpy(SIZE)
+    state = (torch.cartesian_prod(*map(torch.arange, cells.tolist())) + 0.5) / scale
+    chances = action_probabilities(policy, state, len(MOVES))
+    row, action = chances.nonzero().T
+    next_state, reward, _ = two_rooms_model(state[row], action)
+    column, line = (next_state * scale).long().minimum(cells - 1).unbind(2)
+    successor, values = column * cells[1] + line, state.new_zeros(len(state))
+    for _ in range(math.ceil(14 / (1 - check_number("gamma", gamma, 0, 0.999)))):
+        backups = chances[row, action] * (reward + gamma * values[successor].mean(1))
+        values = torch.zeros_like(values).index_add_(0, row, backups)
+    return state, values
 
 
 @functools.cache

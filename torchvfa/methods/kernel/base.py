@@ -187,6 +187,12 @@ def check_state_kernel(method: KernelMethod, reason: str) -> None:
         raise ValueError(f"kernel must be a kernel on states, because {type(method).__name__} {reason}.")
 
 
+def gloomy_value(reward: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+    """The lesser of the median reward for ever and the mean last reward: a prior mean that attracts no policy."""
+    forever = reward.median() / (1 - gamma) if gamma < 1 else reward.new_zeros(())
+    return forever.minimum(reward[terminated].mean()) if terminated.any() else forever
+
+
 def add_gram(total: Tensor, features: Tensor) -> None:
     """total += featuresᵀ·features, computing little more than one triangle of it."""
     for start in range(0, len(total), 256):

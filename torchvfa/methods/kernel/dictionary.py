@@ -85,7 +85,7 @@ class Dictionary(FittedModule):
     def unwhiten(self, weights: Tensor) -> Tensor:
         """Turn ``(m, ...)`` weights on the features into weights on the centres."""
         columns = weights if weights.ndim == 2 else weights[:, None]
-        return torch.linalg.solve_triangular(self.factor.mT, columns, upper=True).reshape(weights.shape)
+        return torch.linalg.solve_triangular(self.factor.mT, columns, upper=True).reshape(weights.shape).contiguous()
 
     def cover(self, points: Tensor, tolerance: float, limit: int) -> Tensor:
         """Admit points as centres until none is left uncovered or there are ``limit``, and return their features.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvfa.data import Batches, Policy, Spaces, action_probabilities
 from torchvfa.inputs import check_memory, check_number
 from torchvfa.methods.base import Diagnostics
-from torchvfa.methods.kernel.base import KernelMethod
+from torchvfa.methods.kernel.base import KernelMethod, gloomy_value
 from torchvfa.methods.kernel.dynamics import Dynamics, Outcome
 from torchvfa.methods.kernel.rollouts import Regressions
 from torchvfa.methods.kernel.steps import spread_rows, state_points
@@ -99,7 +99,7 @@ class GPRL(KernelMethod):
         support = data.state[spread_rows(len(data), self._capacity, self.device)].double()
         check_memory(f"GPRL with {len(support):,} support states", 8 * len(support) ** 2, "Lower max_centers.")
         self.dynamics.fit(data, actions.expand(len(data), -1) if data.action is None else actions[data.action])
-        self.prior_mean = self._gloomy_value(data) if self.noise is None else support.new_zeros(())
+        self.prior_mean = gloomy_value(data.reward, data.terminated, self.gamma) * (self.noise is None)
         self.dictionary = self._candidates()[0].on_states()
         self.dictionary.centers = state_points(support)
         n, d = support.shape
@@ -117,13 +117,6 @@ class GPRL(KernelMethod):
             if (values - before).abs().mean() <= _SETTLED * values.std(correction=0):
                 break
         return diagnostics | {"basis/n_active": n, "policy/iterations": iterations}
-
-    def _gloomy_value(self, data: Transitions) -> Tensor:
-        """The lesser of the median reward for ever and the mean last reward, so that the unknown attracts no policy."""
-        options = [data.reward.median() / (1 - self.gamma)] if self.gamma < 1 else [data.reward.new_zeros(())]
-        if data.terminated.any():
-            options.append(data.reward[data.terminated].mean())
-        return torch.stack(options).min()
 
     def _outcomes(self, state: Tensor) -> list[Outcome]:
         return [self.dynamics(state, action.expand(len(state), -1)) for action in self._actions()]

@@ -1,17 +1,22 @@
 """Kernel least-squares policy iteration (Xu, Hu & Lu, 2007)."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from torchvfa.data import Batches, Policy, Spaces
+from torchvfa.data import Batches, Policy, Spaces, Transitions
 from torchvfa.inputs import check_number
 from torchvfa.methods.base import Diagnostics
-from torchvfa.methods.iteration import policy_iteration
-from torchvfa.methods.kernel.base import KernelMethod, Kernels, check_state_kernel
-from torchvfa.methods.kernel.pilot import Pilot, choose_kernel
+from torchvfa.methods.iteration.improvement import Iteration
+from torchvfa.methods.kernel.base import KernelMethod, Kernels, check_state_kernel, gloomy_value
+from torchvfa.methods.kernel.pilot import choose_kernel
 from torchvfa.methods.kernel.steps import state_points
 from torchvfa.methods.kernel.tuning import TUNING_ROWS
 from torchvfa.methods.linear import LSTD
+
+_NOISES = (1, 0.3, 0.1, 0.03, 0.01)
+_MAX_ITERATIONS = 15
 
 
 class KLSPI(KernelMethod):
@@ -19,7 +24,9 @@ class KLSPI(KernelMethod):
 
     Args:
         kernel, gamma, seed: As for `KernelMethod`. Open widths are tuned as by `KernelModel`, for a random policy.
-        noise: Each evaluation is a `KernelModel` with both regularisers at this value. None is tuned.
+        noise: Each evaluation is a `KernelModel` with both regularisers at this value. Greedy successors lie off the
+            data, so None starts high, and falls for as long as the error in the optimality equation does. It also
+            moves Q's prior mean from zero to a pessimistic value.
         n_actions: By default, inferred from the data.
         max_centers: The most states in the dictionary.
         tolerance: A state joins the dictionary only if that misses more than this share of its k(s, s).
@@ -29,6 +36,8 @@ class KLSPI(KernelMethod):
     """
 
     controls = True
+
+    prior_mean: Tensor
 
     def __init__(
         self,
@@ -45,6 +54,7 @@ class KLSPI(KernelMethod):
             kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, seed=seed
         )
         self.noise = None if noise is None else check_number("noise", noise, 0)
+        self.register_fitted("prior_mean")
         check_state_kernel(self, "keeps separate weights for each action")
 
     def _infers_actions(self, spaces: Spaces) -> bool:
@@ -53,7 +63,7 @@ class KLSPI(KernelMethod):
     def _values(self, state: Tensor) -> Tensor:
         if not len(self.weights):
             return super()._values(state)
-        return self.fitted_kernel.gram(state, self.centers) @ self.weights
+        return self.fitted_kernel.gram(state, self.centers) @ self.weights + self.prior_mean
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         def uniform(state: Tensor) -> Tensor:
@@ -62,21 +72,32 @@ class KLSPI(KernelMethod):
         count, sample = self._survey(self._stream(batches, policy or uniform))
         candidates, small = self._candidates(), sample.thinned(TUNING_ROWS)
         choice = choose_kernel(candidates, small, self.gamma)
-        noise = Pilot(candidates[choice], small, self.gamma).transition_noise if self.noise is None else self.noise
-        dictionary = candidates[choice].on_states()
+        dictionary, points = candidates[choice].on_states(), state_points(sample.state)
+        size = float(dictionary.diagonal(points).mean())
+        noises = [size * share for share in _NOISES] if self.noise is None else [self.noise]
         self._check_room(min(self._capacity, count), 4)
-        dictionary.cover(state_points(sample.state), self._tolerance_for(noise, candidates[choice], small), self._capacity)
+        dictionary.cover(points, self._tolerance_for(noises[-1], candidates[choice], small), self._capacity)
 
-        lstd = LSTD(
-            lambda state: dictionary.features(state_points(state)),
-            gamma=self.gamma,
-            ridge=noise / count,
-            n_actions=self.n_actions,
-        ).to(self.device)
-        if policy is None:
-            data = batches.whole() if count == len(sample) else batches
-            history = [lstd.fit(data, uniform), *policy_iteration(lstd, data)]
-        else:
-            history = [lstd.fit(batches, policy)]
-        self.dictionary, self._choice, self.weights = dictionary, choice, dictionary.unwhiten(lstd.weights)
-        return history[-1] | {"model/noise": noise, "policy/iterations": len(history)}
+        prior_mean = gloomy_value(sample.reward, ~sample.alive, self.gamma) * (self.noise is None)
+
+        def centered(batch: Transitions) -> Transitions:
+            """The rows whose Q is the true one less the prior mean."""
+            reward = batch.reward - prior_mean * (1 - batch.discount(self.gamma))
+            return Transitions(**batch.columns() | {"reward": reward}, spaces=batch.spaces)
+
+        data = centered(batches.whole()) if count == len(sample) else Batches(batches, centered)
+        lstd = LSTD(lambda state: dictionary.features(state_points(state)), gamma=self.gamma, n_actions=self.n_actions)
+        lstd.ridge = noises[0 if policy is None else len(noises) // 2] / count
+        diagnostics = lstd.to(self.device).fit(data, policy or uniform) | {"model/noise": lstd.ridge * count}
+        weights = lstd.weights
+        for noise in noises if policy is None else ():
+            lstd.ridge = noise / count
+            iteration = Iteration(lstd, data, max_iterations=_MAX_ITERATIONS)
+            while not iteration.finished:
+                last = iteration.step()
+            if last["value/optimality_error"] >= diagnostics.get("value/optimality_error", math.inf):
+                break
+            weights, diagnostics = lstd.weights, last | {"model/noise": noise}
+        self.dictionary, self._choice, self.weights = dictionary, choice, dictionary.unwhiten(weights)
+        self.prior_mean = prior_mean
+        return diagnostics
