@@ -119,7 +119,9 @@ if __name__ == "__main__":
         "exact": exact,
         "sparse": sparse,
         "million": lambda: million(GPTD(kernel, gamma=GAMMA, noise=NOISE), 1),
-        "million-model": lambda: million(KernelModel(kernel, gamma=GAMMA, reward_noise=NOISE, transition_noise=NOISE), 2),
+        "million-model": lambda: million(
+            KernelModel(kernel, gamma=GAMMA, reward_noise=NOISE, transition_noise=NOISE), 2
+        ),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)

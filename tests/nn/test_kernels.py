@@ -43,7 +43,9 @@ def test_values_match_scikit_learn_and_survive_a_rebuild(name):
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_gradients_reach_the_points(name):
-    assert torch.autograd.gradcheck(PAIRS[name][0], [torch.tensor(points[5:8], requires_grad=True) for points in (X, Y)])
+    assert torch.autograd.gradcheck(
+        PAIRS[name][0], [torch.tensor(points[5:8], requires_grad=True) for points in (X, Y)]
+    )
 
 
 @pytest.mark.parametrize("kernel", [GaussianKernel(0.7), MaternKernel(0.7)])
@@ -75,7 +77,9 @@ def test_the_expected_kernel_matches_quadrature():
     kernel, mean, variance = GaussianKernel(WIDTHS), torch.from_numpy(X[:3]), torch.from_numpy(X[3:6] ** 2 / 25)
     nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(30))
     nodes, weights = torch.cartesian_prod(*[nodes] * 3), torch.cartesian_prod(*[weights / weights.sum()] * 3).prod(1)
-    expected = [weights @ kernel(center + nodes * spread, Y) for center, spread in zip(mean, variance.sqrt(), strict=True)]
+    expected = [
+        weights @ kernel(center + nodes * spread, Y) for center, spread in zip(mean, variance.sqrt(), strict=True)
+    ]
     assert_close(kernel.expected(mean, variance, torch.from_numpy(Y)), torch.stack(expected), rtol=0, atol=1e-8)
 
 

@@ -37,7 +37,9 @@ def test_regrouping_keeps_every_row_in_order(lengths, size):
 
 
 def test_a_survey_samples_the_whole_stream_evenly():
-    count, sample = survey((numbered(i, i + 500) for i in range(0, 20_000, 500)), 2000, torch.Generator().manual_seed(0))
+    count, sample = survey(
+        (numbered(i, i + 500) for i in range(0, 20_000, 500)), 2000, torch.Generator().manual_seed(0)
+    )
     assert (count, len(sample)) == (20_000, 2000)
     assert_close(sample.reward, torch.arange(0, 20_000, 10).double(), rtol=0, atol=600)
 

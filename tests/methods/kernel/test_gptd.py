@@ -164,6 +164,13 @@ def test_gp_sarsa_is_gptd_on_states_and_actions(action_kernel):
         assert_equal(method.variance(queries())[:, action], variance)
 
 
+@pytest.mark.parametrize("options", [{}, {"max_centers": 20}, {"n_actions": 2}])
+def test_mean_and_variance_are_differentiable_in_the_state(options):
+    method, state = make(**options), torch.tensor(queries(2), requires_grad=True)
+    method.fit(MIXED)
+    assert torch.autograd.gradcheck(lambda at: (method(at), method.variance(at)), state)
+
+
 def test_gpytorch_kernels_and_plain_functions_work():
     foreign = gpytorch.kernels.RBFKernel().double()
     foreign.lengthscale = 0.5

@@ -53,8 +53,8 @@ class Dictionary(FittedModule):
         gram = self.kernel.gram(x[:, :-outputs], y[:, :-outputs])
         left, right = x[:, -outputs:], self.action_gram @ y[:, -outputs:].mT
         if outputs > 1:
-            return gram.mul_(left @ right)
-        return gram if (left == 1).all() & (right == 1).all() else gram.mul_(left).mul_(right)
+            return gram * (left @ right)
+        return gram if (left == 1).all() & (right == 1).all() else (gram * left).mul_(right)
 
     def diagonal(self, x: Tensor) -> Tensor:
         """The kernel between each point and itself."""
@@ -79,8 +79,8 @@ class Dictionary(FittedModule):
         return self.whiten(self.gram(points, self.centers))
 
     def whiten(self, rows: Tensor) -> Tensor:
-        """Turn rows of kernel values into rows of features, in place."""
-        return torch.linalg.solve_triangular(self.factor, rows.mT, upper=False, out=rows.mT).mT
+        """Turn rows of kernel values into rows of features."""
+        return torch.linalg.solve_triangular(self.factor, rows.mT, upper=False).mT
 
     def unwhiten(self, weights: Tensor) -> Tensor:
         """Turn ``(m, ...)`` weights on the features into weights on the centres."""

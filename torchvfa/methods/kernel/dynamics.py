@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchvfa.data import Transitions
+from torchvfa.methods.kernel.base import CHUNK_ROWS
 from torchvfa.methods.kernel.gptd import GPTD
 from torchvfa.parts import FittedModule
 
@@ -27,15 +28,20 @@ class Outcome:
     reward: Tensor
     alive: Tensor
 
+    def split(self, size: int) -> list["Outcome"]:
+        """The same predictions, ``size`` at a time."""
+        return [Outcome(*part) for part in zip(*(column.split(size) for column in vars(self).values()), strict=True)]
+
 
 class Regressor(FittedModule):
     """GP regression about the targets' mean, tuned by marginal likelihood. It is `GPTD` on episodes of one step."""
 
     offset: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, max_centers: int) -> None:
         super().__init__()
-        self.process = GPTD(gamma=0, tolerance=1e-8, max_centers=400)
+        self.max_centers = max_centers
+        self.process = GPTD(gamma=0, tolerance=1e-8, max_centers=max_centers)
         self.register_fitted("offset")
         self.register_buffer("varies", torch.tensor(False))
 
@@ -63,11 +69,11 @@ class Dynamics(FittedModule):
     inputs: Tensor
     ended: Tensor
 
-    def __init__(self, state_size: int) -> None:
+    def __init__(self, state_size: int, max_centers: int) -> None:
         super().__init__()
-        self.state_size = state_size
-        self.changes = nn.ModuleList(Regressor() for _ in range(state_size))
-        self.reward, self.last_reward, self.termination = Regressor(), Regressor(), Regressor()
+        self.state_size, self.max_centers = state_size, max_centers
+        self.changes = nn.ModuleList(Regressor(max_centers) for _ in range(state_size))
+        self.reward, self.last_reward, self.termination = (Regressor(max_centers) for _ in range(3))
         self.register_fitted("inputs", "ended")
 
     def fit(self, data: Transitions, action: Tensor) -> None:
@@ -82,8 +88,11 @@ class Dynamics(FittedModule):
         self.inputs, self.ended = x, ended.double()
 
     def forward(self, state: Tensor, action: Tensor) -> Outcome:
-        x = torch.cat([state, action], 1)
-        mean = state + torch.stack([regressor(x) for regressor in self._changes()], 1)
+        parts = [vars(self._predict(x)).values() for x in torch.cat([state, action], 1).split(CHUNK_ROWS)]
+        return Outcome(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _predict(self, x: Tensor) -> Outcome:
+        mean = x[:, : self.state_size] + torch.stack([regressor(x) for regressor in self._changes()], 1)
         variance = torch.stack([regressor.variance(x) for regressor in self._changes()], 1)
         ends = self.termination(x).clamp(0, 1)
         if self.termination.varies:

@@ -9,8 +9,8 @@ from torchvfa.methods.kernel.dictionary import Dictionary
 from torchvfa.methods.kernel.observations import Observations
 from torchvfa.methods.kernel.rollouts import solver
 
-_PANEL_ROWS = 64
-_ITERATIVE_ROWS = 1000
+_PANEL_ENTRIES = 2**18
+_ITERATIVE_ROWS = 750
 _PRECISION = 1e-11
 
 
@@ -18,8 +18,9 @@ class Gram:
     """A kernel matrix, of which only the lower triangle is computed, in panels of rows that fit in the cache."""
 
     def __init__(self, dictionary: Dictionary, points: Tensor) -> None:
-        ends = range(_PANEL_ROWS, len(points) + _PANEL_ROWS, _PANEL_ROWS)
-        self._panels = [dictionary.gram(points[end - _PANEL_ROWS : end], points[:end]) for end in ends]
+        rows = max(_PANEL_ENTRIES // len(points), 32)
+        ends = range(rows, len(points) + rows, rows)
+        self._panels = [dictionary.gram(points[end - rows : end], points[:end]) for end in ends]
 
     def __matmul__(self, vector: Tensor) -> Tensor:
         product = torch.zeros_like(vector)
@@ -30,6 +31,8 @@ class Gram:
         return product
 
     def dense(self) -> Tensor:
+        if len(self._panels) == 1:
+            return self._panels[0]
         matrix = self._panels[-1].new_empty(2 * self._panels[-1].shape[1:])
         for panel in self._panels:
             start, end = panel.shape[1] - len(panel), panel.shape[1]

@@ -1,5 +1,6 @@
 """Gaussian processes in reinforcement learning (Rasmussen & Kuss, 2004)."""
 
+import itertools
 import math
 from typing import Any
 
@@ -18,8 +19,9 @@ from torchvfa.methods.targets import root_mean_square
 from torchvfa.nn.kernels import GaussianKernel
 
 _MODEL_ROWS = 4000
+_MODEL_CENTERS = 300
 _MAX_ITERATIONS = 30
-_HALVINGS = 4
+_ZOOMS = (1 / 4, 1 / 16)  # the steps of the search for an action, in spacings of the grid
 _SETTLED = 1e-3
 _SPACINGS = 1.7  # the default width, in distances between neighbouring support states
 _NOISE = 0.05
@@ -38,7 +40,7 @@ class GPRL(KernelMethod):
         noise: σ² of V's GP, raised if the rollouts would diverge. None is 0.05, and also moves V's prior mean from zero
             to a pessimistic value.
         n_actions: By default, inferred from the data.
-        max_centers: The most support states.
+        max_centers: The most support states. Each GP of the dynamics has at most 300 centres.
     """
 
     controls = True
@@ -81,7 +83,7 @@ class GPRL(KernelMethod):
         return spaces.n_actions is not None
 
     def _build(self, spaces: Spaces) -> None:
-        self.dynamics = Dynamics(spaces.state_size).to(self.device)
+        self.dynamics = Dynamics(spaces.state_size, min(self._capacity, _MODEL_CENTERS)).to(self.device)
 
     def _state_values(self, state: Tensor) -> Tensor:
         return self.prior_mean + self.dictionary.values(state, self.weights)[:, 0]
@@ -91,7 +93,7 @@ class GPRL(KernelMethod):
             return super()._values(state)
         if not self.n_actions:
             return self._state_values(state)
-        return torch.stack([self._backup(outcome) for outcome in self._outcomes(state)], 1)
+        return self._backups(self._outcomes(state), len(state))
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         data, actions = batches.whole(), self._actions()
@@ -110,31 +112,34 @@ class GPRL(KernelMethod):
         chances = chances if policy is None else action_probabilities(policy, support, len(actions))
         values, diagnostics = self._evaluate(outcomes, chances)
         iterations = 1
-        while policy is None and len(outcomes) > 1 and iterations < _MAX_ITERATIONS:
+        while policy is None and len(actions) > 1 and iterations < _MAX_ITERATIONS:
             before, iterations = values, iterations + 1
             greedy = self.dynamics(support, self._improve(support, outcomes))
-            values, diagnostics = self._evaluate([greedy], torch.ones_like(chances[:, :1]))
+            values, diagnostics = self._evaluate(greedy, torch.ones_like(chances[:, :1]))
             if (values - before).abs().mean() <= _SETTLED * values.std(correction=0):
                 break
         return diagnostics | {"basis/n_active": n, "policy/iterations": iterations}
 
-    def _outcomes(self, state: Tensor) -> list[Outcome]:
-        return [self.dynamics(state, action.expand(len(state), -1)) for action in self._actions()]
+    def _outcomes(self, state: Tensor, actions: Tensor | None = None) -> Outcome:
+        """The predictions for ``(k, n, a)`` actions, by default those of the grid, in k blocks of n states."""
+        actions = self._actions()[:, None].expand(-1, len(state), -1) if actions is None else actions
+        return self.dynamics(state.repeat(len(actions), 1), actions.flatten(0, 1))
 
     def _expected_kernel(self, outcome: Outcome) -> Tensor:
         """W, with zero rows where the episode ends."""
         assert isinstance(self.fitted_kernel, GaussianKernel)
         return outcome.alive[:, None] * self.fitted_kernel.expected(outcome.mean, outcome.variance, self.centers)
 
-    def _backup(self, outcome: Outcome) -> Tensor:
-        future = outcome.alive * self.prior_mean + self._expected_kernel(outcome) @ self.weights
-        return outcome.reward + self.gamma * future
+    def _backups(self, outcomes: Outcome, n: int) -> Tensor:
+        """Q, ``(n, k)``, from k blocks of n predictions."""
+        expected = torch.cat([self._expected_kernel(part) @ self.weights for part in outcomes.split(512)])
+        return (outcomes.reward + self.gamma * (outcomes.alive * self.prior_mean + expected)).view(-1, n).T
 
-    def _evaluate(self, outcomes: list[Outcome], chances: Tensor) -> tuple[Tensor, Diagnostics]:
+    def _evaluate(self, outcomes: Outcome, chances: Tensor) -> tuple[Tensor, Diagnostics]:
         """Set V to the value of meeting ``outcomes`` with the given chances, and return it less its prior mean."""
         gram = self.fitted_kernel.gram(self.centers, self.centers)
         expected, reward = torch.zeros_like(gram), -self.prior_mean.expand(len(gram))
-        for outcome, chance in zip(outcomes, chances.T, strict=True):
+        for outcome, chance in zip(outcomes.split(len(gram)), chances.T, strict=True):
             expected.addcmul_(chance[:, None], self._expected_kernel(outcome))
             reward = reward + chance * (outcome.reward + self.gamma * outcome.alive * self.prior_mean)
         regressions, noise = Regressions(gram, expected, reward), self.noise or _NOISE
@@ -144,17 +149,15 @@ class GPRL(KernelMethod):
         errors = {"value/bellman_error": root_mean_square(noise * self.weights)}
         return gram @ self.weights, errors | {"model/noise": noise, "model/spectral_radius": rollout.radius}
 
-    def _improve(self, state: Tensor, outcomes: list[Outcome]) -> Tensor:
-        """The best actions: the best on the grid, and in a Box space a search from there."""
+    def _improve(self, state: Tensor, outcomes: Outcome) -> Tensor:
+        """The best actions: the best on the grid, and in a Box space a search from there along each coordinate."""
         grid, spaces = self._actions(), self._bound()
-        best, index = torch.stack([self._backup(outcome) for outcome in outcomes], 1).max(1)
-        chosen, low, high = grid[index], grid.amin(0), grid.amax(0)
+        chosen, low, high = grid[self._backups(outcomes, len(state)).argmax(1)], grid.amin(0), grid.amax(0)
         if spaces.action_grid is None or spaces.action_space is None:
             return chosen
-        moves = torch.diag((high - low) / (spaces.action_space["points"] - 1))
-        for halving in range(1, _HALVINGS + 1):
-            for move in torch.cat([moves, -moves]) / 2**halving:
-                trial = (chosen + move).clamp(low, high)
-                value = self._backup(self.dynamics(state, trial))
-                chosen, best = trial.where((value > best)[:, None], chosen), best.maximum(value)
+        spacings = torch.diag((high - low) / (spaces.action_space["points"] - 1))
+        for zoom, spacing in itertools.product(_ZOOMS, spacings):
+            trials = (chosen + zoom * spacing * spacing.new_tensor([0, -1, 1, -2, 2])[:, None, None]).clamp(low, high)
+            best = self._backups(self._outcomes(state, trials), len(state)).argmax(1)
+            chosen = trials[best, torch.arange(len(state), device=best.device)]
         return chosen

@@ -71,7 +71,7 @@ class KLSPI(KernelMethod):
 
         count, sample = self._survey(self._stream(batches, policy or uniform))
         candidates, small = self._candidates(), sample.thinned(TUNING_ROWS)
-        choice = choose_kernel(candidates, small, self.gamma)
+        choice = choose_kernel(candidates, small, self.gamma, self._capacity)
         dictionary, points = candidates[choice].on_states(), state_points(sample.state)
         size = float(dictionary.diagonal(points).mean())
         noises = [size * share for share in _NOISES] if self.noise is None else [self.noise]

@@ -54,10 +54,14 @@ def likeliest(features: Tensor, target: Tensor, noise: float | None) -> Tuned:
     return Tuned(float(spectrum.noises[best]), float(variances[best]) or 1.0, float(losses[best]))
 
 
-def tune(dictionary: Dictionary, rows: Steps, noise: float | None, limit: int = TUNING_CENTERS) -> Tuned:
-    """Give the kernel's open widths their likeliest values, and return the noise, found with ``limit`` centres."""
-    Widths(dictionary.kernel, rows.state).search(lambda: likeliest(design(dictionary, rows), rows.reward, noise).loss)
-    return likeliest(design(dictionary, rows, limit), rows.reward, noise)
+def tune(dictionary: Dictionary, rows: Steps, noise: float | None, limit: int) -> Tuned:
+    """Give the kernel's open widths their likeliest values for up to ``limit`` centres, and return the noise."""
+
+    def tuned(size: int) -> Tuned:
+        return likeliest(design(dictionary, rows, min(size, limit)), rows.reward, noise)
+
+    Widths(dictionary.kernel, rows.state).search(lambda: tuned(TUNING_CENTERS).loss)
+    return tuned(limit)
 
 
 def held_out_error(dictionary: Dictionary, rows: Steps, noise: float) -> float:

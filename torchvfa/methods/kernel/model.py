@@ -142,7 +142,7 @@ class KernelModel(KernelMethod):
         count, sample = self._survey(stream())
         candidates, small = self._candidates(), sample.thinned(TUNING_ROWS)
         widths_open = any(open_parts(candidate.kernel) for candidate in candidates)
-        choice = choose_kernel(candidates, small, self.gamma)
+        choice = choose_kernel(candidates, small, self.gamma, self._capacity)
         dictionary, size = candidates[choice], float(candidates[choice].diagonal(small.point).mean())
         reward_noise, transition_noise = self._noises(dictionary, small, count)
         numbers = [noise for noise in (reward_noise, transition_noise) if isinstance(noise, float)]

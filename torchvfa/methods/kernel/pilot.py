@@ -22,7 +22,7 @@ class Pilot:
         target: r + γ·V(s′) for each row. While it is held fixed, no kernel gains by merely making V flatter.
     """
 
-    def __init__(self, dictionary: Dictionary, sample: Steps, gamma: float, limit: int = TUNING_CENTERS) -> None:
+    def __init__(self, dictionary: Dictionary, sample: Steps, gamma: float, limit: int) -> None:
         self.dictionary, self.features = sketch(dictionary, sample.point, limit)
         features, next_features = self.features, self.dictionary.features(sample.next_point)
         regressions = Regressions(features.mT @ features, features.mT @ next_features, sample.reward @ features)
@@ -44,23 +44,24 @@ class Pilot:
         return int(errors.argmin()) + 1
 
 
-def held_out_loss(dictionary: Dictionary, sample: Steps, target: Tensor) -> float:
+def held_out_loss(dictionary: Dictionary, sample: Steps, target: Tensor, limit: int) -> float:
     """How badly a kernel predicts ``target`` at rows that it has not seen, with its likeliest regulariser."""
-    spectrum = Spectrum(sketch(dictionary, sample.point)[1])
+    spectrum = Spectrum(sketch(dictionary, sample.point, limit)[1])
     return surprise(spectrum.held_out_errors(target, spectrum.likeliest(target)))
 
 
-def choose_kernel(candidates: list[Dictionary], sample: Steps, gamma: float) -> int:
+def choose_kernel(candidates: list[Dictionary], sample: Steps, gamma: float, limit: int) -> int:
     """Tune each candidate's open widths in place, and return the index of the one with the least held-out error."""
+    limit = min(limit, TUNING_CENTERS)
     for candidate in candidates:
         widths = Widths(candidate.kernel, sample.state)
         for _ in range(2 if widths.parts else 0):  # better widths give a better V, and so a better target
-            target = Pilot(candidate, sample, gamma).target
-            if not widths.search(partial(held_out_loss, candidate, sample, target)):
+            target = Pilot(candidate, sample, gamma, limit).target
+            if not widths.search(partial(held_out_loss, candidate, sample, target, limit)):
                 break
     if len(candidates) == 1:
         return 0
     # All are scored on the same targets. A kernel's own V would flatter it, so each V has an equal vote.
-    targets = [Pilot(candidate, sample, gamma).target for candidate in candidates]
-    losses = [sum(held_out_loss(candidate, sample, target) for target in targets) for candidate in candidates]
+    targets = [Pilot(candidate, sample, gamma, limit).target for candidate in candidates]
+    losses = [sum(held_out_loss(candidate, sample, target, limit) for target in targets) for candidate in candidates]
     return losses.index(min(losses))

@@ -25,7 +25,7 @@ class Kernel(FittedModule):
         return self.gram(x.double(), y.double()).to(x.dtype)
 
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
-        """The ``(n, m)`` values at checked float64 points, in a new tensor."""
+        """The ``(n, m)`` values at checked float64 points."""
         raise NotImplementedError
 
     def diagonal(self, x: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class CallableKernel(Kernel):
         output = self.function(x.to(dtype), y.to(dtype))
         output = output.to_dense() if hasattr(output, "to_dense") else output  # GPyTorch's result is lazy
         shape: dict[str, Any] = {"rows": len(x), "columns": len(y)}
-        return as_matrix("kernel's output", output, **shape, dtype=torch.float64, device=x.device).clone()
+        return as_matrix("kernel's output", output, **shape, dtype=torch.float64, device=x.device)
 
 
 def as_kernel(kernel: KernelLike) -> Kernel:
