@@ -4,6 +4,7 @@ from torchvfa.data.collection import Collector, collect
 from torchvfa.data.evaluation import evaluate
 from torchvfa.data.finite import FiniteModel
 from torchvfa.data.policies import Exploration, Policy, action_probabilities, importance_ratios
+from torchvfa.data.shards import MinariBatches, Shards
 from torchvfa.data.spaces import Spaces
 from torchvfa.data.transitions import Batches, Data, Transitions
 
@@ -13,7 +14,9 @@ __all__ = [
     "Data",
     "Exploration",
     "FiniteModel",
+    "MinariBatches",
     "Policy",
+    "Shards",
     "Spaces",
     "Transitions",
     "action_probabilities",

@@ -4,30 +4,34 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete, Space
 from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
 from torchvfa.data.spaces import Spaces
-from torchvfa.inputs import as_flags, as_tensor
+from torchvfa.inputs import as_flags, as_indices, as_tensor, as_vector, check_finite
 
 NPZ_FORMAT = 1
-_KEYS = {
-    "state": "observations",
-    "action": "actions",
-    "reward": "rewards",
-    "next_state": "next_observations",
-    "terminated": "terminals",
-    "truncated": "timeouts",
-    "episode": "episodes",
-    "action_probability": "action_probabilities",
+_KEYS = {  # each column's key, and then others that it may be found under
+    "state": ("observations", "observation", "obs", "states", "state"),
+    "action": ("actions", "action"),
+    "reward": ("rewards", "reward"),
+    "next_state": ("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
+    "terminated": ("terminals", "terminal", "terminations", "terminated"),
+    "truncated": ("timeouts", "timeout", "truncations", "truncated"),
+    "episode": ("episodes", "episode", "episode_ids", "episode_id"),
+    "action_probability": ("action_probabilities", "action_probability"),
+    "done": ("dones", "done"),
+    "header": ("torchvfa",),
 }
+Columns = dict[str, Any]
 
 
 @contextmanager
@@ -48,75 +52,196 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def write_npz(path: str | os.PathLike[str], columns: dict[str, Tensor], spaces: Spaces) -> None:
     """Write columns under their conventional keys, with the spaces as JSON under ``torchvfa``."""
-    arrays: dict[str, Any] = {_KEYS[name]: column.cpu().numpy() for name, column in columns.items()}
+    arrays: dict[str, Any] = {_KEYS[name][0]: column.cpu().numpy() for name, column in columns.items()}
     with atomic_write(path) as file:
         np.savez(file, **arrays, torchvfa=json.dumps({"format": NPZ_FORMAT, "spaces": spaces.as_dict()}))
 
 
-def read_npz(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a file of `write_npz`, or one written elsewhere with the same keys."""
+def read_npz(
+    path: str | os.PathLike[str], *, action_space: Space | None = None, grid_points: int | None = None
+) -> Columns:
+    """Read a file of `write_npz`, or one written elsewhere with the same keys.
+
+    Args:
+        path: The file.
+        action_space: The Discrete or Box space of actions that are not indices from 0.
+        grid_points: For Box actions, the number of values that each coordinate is rounded to.
+    """
+    columns, found = _arrays(path, _KEYS)
+    try:
+        if "header" not in columns:
+            return _from_foreign(columns, found, action_space, grid_points)
+        header = json.loads(columns.pop("header").item())
+        if header["format"] > NPZ_FORMAT:
+            raise ValueError(f"it has format {header['format']}, from a later release. Upgrade torchvfa to read it.")
+        _check_keys(columns, found)
+        columns = columns if "next_state" in columns else _with_successors(columns)
+        return columns | {"spaces": Spaces(**header["spaces"])}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Cannot read {path}: {error}") from None
+
+
+def count_actions(path: str | os.PathLike[str]) -> int:
+    """One more than the largest action in a file, or 0, without reading its other arrays."""
+    action = _arrays(path, ["action"])[0].get("action", np.empty(0))
+    return int(as_tensor(f"{path}'s actions", action).nan_to_num().max()) + 1 if action.size else 0
+
+
+def _arrays(path: str | os.PathLike[str], names: Iterable[str]) -> tuple[Columns, list[str]]:
+    """The columns among ``names`` that a file has, and all of its keys."""
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            found = archive.files
-            columns: dict[str, Any] = {name: archive[key] for name, key in _KEYS.items() if key in found}
-            header = json.loads(archive["torchvfa"].item()) if "torchvfa" in found else None
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
-        raise ValueError(f"{path} is not a complete .npz file of numeric arrays: {error}.") from None
-    missing = [_KEYS[name] for name in ("state", "reward", "terminated") if name not in columns]
+            found = {key.lower(): key for key in archive.files}
+            keys = {name: next((found[key] for key in _KEYS[name] if key in found), None) for name in names}
+            return {name: archive[key] for name, key in keys.items() if key}, archive.files
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise ValueError(f"{path} is not a complete .npz file of rectangular, numeric arrays: {error}.") from None
+
+
+def _check_keys(columns: Columns, found: list[str]) -> None:
+    missing = [_KEYS[name][0] for name in ("state", "reward", "terminated") if name not in columns]
     if missing:
-        raise ValueError(f"{path} lacks the key {' and '.join(missing)}; it has {', '.join(found) or 'none'}.")
-    if header:
-        if header["format"] > NPZ_FORMAT:
-            raise ValueError(
-                f"{path} has format {header['format']}, from a later release. Upgrade torchvfa to read it."
-            )
-        columns["spaces"] = Spaces(**header["spaces"])
-    return columns if "next_state" in columns else _with_successors(columns)
+        doubt = " dones may mark time limits too: rename it if it does not, or add timeouts." * ("done" in columns)
+        raise ValueError(f"it lacks the key {' and '.join(missing)}; it has {', '.join(found) or 'none'}.{doubt}")
 
 
-def _with_successors(columns: dict[str, Any]) -> dict[str, Any]:
-    """Take each successor from the following row.
-
-    An episode's last row has none. It is kept if terminal, since no successor is needed there, and otherwise dropped.
-    """
-    n = len(as_tensor("observations", columns["state"]))
+def _from_foreign(columns: Columns, found: list[str], action_space: Space | None, grid_points: int | None) -> Columns:
+    if "terminated" not in columns and {"done", "truncated"} <= columns.keys():  # as Stable-Baselines3 keeps them
+        done = as_flags("dones", columns["done"])
+        columns["terminated"] = (done & ~as_flags("timeouts", columns["truncated"], length=len(done))).numpy()
+    _check_keys(columns, found)
+    columns.pop("done", None)
+    n = len(as_vector("rewards", columns["reward"]))
     for name, column in columns.items():
-        if name in _KEYS and column.shape[:1] != (n,):
-            raise ValueError(f"{_KEYS[name]} must have {n} rows, like observations, got shape {column.shape}.")
-    terminated = as_flags("terminals", columns["terminated"]).numpy()
-    last = terminated | as_flags("timeouts", columns.get("truncated", np.zeros(n))).numpy()
-    last[-1:] = True
+        if column.shape[:1] != (n,) and (name != "state" or "next_state" in columns or not column.ndim):
+            raise ValueError(f"{_KEYS[name][0]} must have {n} rows, like rewards, got shape {column.shape}.")
+    if not n:
+        raise ValueError("it holds no rows.")
+    for name in ("terminated", "truncated"):
+        columns[name] = as_flags(_KEYS[name][0], columns.get(name, np.zeros(n))).numpy()
+    if "episode" in columns and columns["episode"].dtype.kind in "US":
+        columns["episode"] = np.unique(columns["episode"], return_inverse=True)[1]
+    columns["state"] = check_finite("observations", _flat("observations", columns["state"])).numpy()
+    columns = _with_episodes(columns) if "next_state" in columns else _with_successors(columns)
+    if action_space is not None and "action" in columns:
+        described = Spaces.from_gymnasium(Discrete(1), action_space, grid_points=grid_points)
+        spaces = Spaces(columns["state"].shape[1], described.n_actions, None, described.action_space)
+        return columns | {"action": _action_indices(columns["action"], action_space, spaces), "spaces": spaces}
+    try:
+        as_indices("actions", columns.get("action", []))
+    except ValueError as error:
+        raise ValueError(f"{error} For other actions, pass their Discrete or Box space as action_space=.") from None
+    return columns
+
+
+def _flat(key: str, states: np.ndarray) -> Tensor:
+    return as_tensor(key, states).reshape(len(states), -1)
+
+
+def _episode_ends(columns: Columns) -> np.ndarray:
+    ends = columns["terminated"] | columns["truncated"]
+    ends[-1] = True
     if "episode" in columns:
-        last[:-1] |= np.diff(columns["episode"].ravel()) != 0
-    dropped = last & ~terminated
-    derived = {"next_state": columns["state"][np.arange(n) + ~last], "truncated": np.roll(dropped, -1) & ~last}
-    columns = {"episode": np.cumsum(last) - last} | columns | derived
-    return {name: column[~dropped] if name in _KEYS else column for name, column in columns.items()}
+        ends[:-1] |= np.diff(columns["episode"].ravel()) != 0
+    return ends
 
 
-def read_minari(dataset: Any) -> dict[str, Any]:
-    """Read the episodes of a Minari dataset with discrete actions."""
+def _with_episodes(columns: Columns) -> Columns:
+    """Fill in the successors that terminal rows may lack, and number the episodes if the rows are in their order."""
+    state, successor = columns["state"], _flat("next_observations", columns["next_state"]).numpy()
+    if successor.shape != state.shape:
+        raise ValueError(f"next_observations must have shape {state.shape}, like observations, got {successor.shape}.")
+    successor = np.where(columns["terminated"][:, None] & np.isnan(successor), state, successor)
+    check_finite("next_observations", as_tensor("next_observations", successor))
+    if successor.dtype != state.dtype:  # or the two roundings of one state would break each trajectory
+        same = (successor[:-1].astype(np.float32) == state[1:].astype(np.float32)).all(1)
+        state, successor = state.astype(np.float64), successor.astype(np.float64)
+        successor[:-1][same] = state[1:][same]
+    ends, joined = _episode_ends(columns), (successor[:-1] == state[1:]).all(1)
+    in_order = not ends.all() and (joined | ends[:-1]).all()
+    numbered = {"episode": np.cumsum(ends) - ends} if in_order else {}
+    return numbered | columns | {"state": state, "next_state": successor}
+
+
+def _with_successors(columns: Columns) -> Columns:
+    """Take each successor from the following observation.
+
+    Unless each episode has one observation more than it has steps, its last row has no successor. That row is kept if
+    terminal, since none is needed there, and otherwise dropped.
+    """
+    observations, ends = columns["state"], _episode_ends(columns)
+    n, episode = len(ends), np.cumsum(ends) - ends
+    columns = {"episode": episode} | columns
+    if len(observations) == n + ends.sum():
+        rows = np.arange(n) + episode
+        return columns | {"state": observations[rows], "next_state": observations[rows + 1]}
+    if len(observations) != n:
+        raise ValueError(
+            f"observations must have {n} rows, like rewards, or {n + ends.sum()} with each episode's last observation, "
+            f"got {len(observations)}."
+        )
+    dropped = ends & ~columns["terminated"]
+    if dropped.all():
+        raise ValueError("it lacks the key next_observations, and no row is followed by another of its episode.")
+    columns |= {"next_state": observations[np.arange(n) + ~ends], "truncated": np.roll(dropped, -1) & ~ends}
+    return {name: column[~dropped] for name, column in columns.items()}
+
+
+def _action_indices(actions: np.ndarray, space: Space, spaces: Spaces) -> np.ndarray:
+    """Number Discrete actions from 0, and round Box actions to the nearest point of their grid."""
+    values = check_finite("actions", as_tensor("actions", actions)).numpy().astype(np.float64)
+    if isinstance(space, Discrete):
+        return as_indices(f"actions, less {space.start},", values - space.start, below=int(space.n)).numpy()
+    assert isinstance(space, Box) and spaces.action_space is not None
+    values, low, high = values.reshape(len(values), -1), space.low.ravel(), space.high.ravel()
+    if values.shape[1] != len(low):
+        raise ValueError(f"actions must have {len(low)} columns, like {space}, got {values.shape[1]}.")
+    points = spaces.action_space["points"]
+    steps = np.rint((values.clip(low, high) - low) / np.where(high > low, high - low, 1) * (points - 1))
+    return np.ravel_multi_index(tuple(steps.astype(int).T), (points,) * len(low))
+
+
+def open_minari(dataset: Any) -> Any:
+    """A Minari dataset, given one or the id of a local one."""
+    if isinstance(dataset, str):
+        try:
+            import minari
+
+            return minari.load_dataset(dataset)
+        except ImportError as error:
+            raise ImportError(f"Minari datasets need an extra ({error}): pip install 'torchvfa[minari]'") from None
     if not hasattr(dataset, "iterate_episodes"):
-        raise TypeError(f"dataset must be a MinariDataset, from minari.load_dataset, got {type(dataset).__name__}.")
-    if not isinstance(dataset.action_space, Discrete):
-        raise ValueError(f"dataset's action space must be Discrete, got {dataset.action_space}.")
-    spaces = Spaces.from_gymnasium(dataset.observation_space, dataset.action_space)
-    episodes = []
-    for number, episode in enumerate(dataset.iterate_episodes()):
-        steps = len(episode.rewards)
-        observations = iterate(batch_space(dataset.observation_space, steps + 1), episode.observations)
-        states = np.stack([spaces.encode(observation) for observation in observations])
-        episodes.append(
+        raise TypeError(f"dataset must be a MinariDataset or the id of one, got {type(dataset).__name__}.")
+    return dataset
+
+
+def read_minari(dataset: Any, *, grid_points: int | None = None) -> Columns:
+    """Read all episodes of a Minari dataset. Box actions are rounded to a grid of ``grid_points`` a coordinate."""
+    dataset = open_minari(dataset)
+    return read_episodes(dataset, dataset.iterate_episodes(), grid_points)
+
+
+def read_episodes(dataset: Any, episodes: Iterable[Any], grid_points: int | None) -> Columns:
+    """Read some episodes of a Minari dataset."""
+    spaces = Spaces.from_gymnasium(dataset.observation_space, dataset.action_space, grid_points=grid_points)
+    parts = []
+    for episode in episodes:
+        steps, states = len(episode.rewards), episode.observations
+        if not isinstance(dataset.observation_space, Box):
+            observations = iterate(batch_space(dataset.observation_space, steps + 1), states)
+            states = np.stack([spaces.encode(observation) for observation in observations])
+        parts.append(
             {
                 "state": states[:-1],
                 "next_state": states[1:],
-                "action": episode.actions - dataset.action_space.start,
+                "action": episode.actions,
                 "reward": episode.rewards,
                 "terminated": episode.terminations,
                 "truncated": episode.truncations,
-                "episode": np.full(steps, number),
+                "episode": np.full(steps, episode.id),
             }
         )
-    if not episodes:
+    if not parts:
         raise ValueError("dataset must hold at least one episode, got none.")
-    return {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]} | {"spaces": spaces}
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return columns | {"action": _action_indices(columns["action"], dataset.action_space, spaces), "spaces": spaces}

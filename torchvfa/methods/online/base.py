@@ -100,7 +100,8 @@ class OnlineMethod(LinearMethod):
         for phi, next_phi, columns in _blocks(table, vectors):
             rows, done = slice(done, done + len(phi)), done + len(phi)
             part = vectors if columns is None else vectors.index_select(2, columns)
-            steps, old_values = self._sweep(part, self._rows(phi, next_phi, data, backup, rows), old_values, carry)
+            with torch.inference_mode():
+                steps, old_values = self._sweep(part, self._rows(phi, next_phi, data, backup, rows), old_values, carry)
             if columns is not None:
                 part[1].masked_fill_(part[1].abs() < 1e-18 * part[1].abs().max(), 0)  # keeps the trace sparse
                 vectors.index_copy_(2, columns, part)

@@ -25,25 +25,26 @@ class TD(OnlineMethod):
     ) -> tuple[list[tuple[float, float]], list[float]]:
         (weights, trace), outputs, steps = vectors, vectors.shape[1], []
         both, weight_rows, trace_rows = vectors.flatten(0, 1).T, weights.unbind(), trace.unbind()
+        lam, step_size, decay = self.lam, self.step_size, 1.0  # the true trace is decay·trace, which saves a pass
         for pair, phi, unit, reward, action, next_weights, discount, ratio, next_carry in rows:
             now, after = pair.mm(both).tolist()
-            value, overlap, next_values = now[action], now[outputs + action], after[:outputs]
+            value, next_values, step = now[action], after[:outputs], (step_size or 0.2 * unit) * ratio
             expected = sum(map(float.__mul__, next_weights, next_values)) if any(next_weights) else max(next_values)
-            error, step, carry = (
-                reward + discount * expected - value,
-                (self.step_size or 0.2 * unit) * ratio,
-                carry * ratio,
-            )
-            if self.lam:
-                drift = value - old_values[action] if carry else 0.0
-                trace.mul_(carry)
-                trace_rows[action].add_(phi, alpha=step * (1 - carry * overlap))
-                weights.add_(trace, alpha=error + drift)
+            error = reward + discount * expected - value
+            if lam:
+                drift, decay = value - old_values[action] if carry else 0.0, decay * carry * ratio
+                entering = step * (1 - decay * now[outputs + action])
+                if not 1e-30 < decay < 1e30:
+                    trace.mul_(decay)
+                    decay = 1.0
+                trace_rows[action].add_(phi, alpha=entering / decay)
+                weights.add_(trace, alpha=(error + drift) * decay)
                 weight_rows[action].add_(phi, alpha=-step * drift)
             else:
                 weight_rows[action].add_(phi, alpha=step * error)
             old_values, carry = next_values, next_carry
             steps.append((value, error))
+        trace.mul_(decay)
         return steps, old_values
 
 

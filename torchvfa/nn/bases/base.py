@@ -33,7 +33,8 @@ class Basis(Part, nn.Module):
         if not features.is_sparse:
             return features.reshape(shape)
         row, column = features.indices()
-        return coalesced(torch.stack([*torch.unravel_index(row, shape[:-1]), column]), features.values(), shape)
+        axes = [row // math.prod(shape[axis + 1 : -1]) % size for axis, size in enumerate(shape[:-1])]
+        return coalesced(torch.stack([*axes, column]), features.values(), shape)
 
     def _features(self, state: Tensor) -> Tensor:
         """The ``(n, k)`` features of checked ``(n, d)`` states, dense or coalesced COO."""
