@@ -43,6 +43,7 @@ class Signed(System):
 
     def __init__(self, system: System) -> None:
         self._system, self._k = system, len(system)
+        self._columns: dict[int, Tensor] = {}  # features often leave and come back
         self.vector, self.column_cost = _mirror(system.vector), system.column_cost
 
     @property
@@ -53,10 +54,15 @@ class Signed(System):
         return _mirror(self._system.columns(index % self._k) * self._signs(index))
 
     def column(self, feature: int) -> Tensor:
-        column = self._system.column(feature % self._k)
+        column = self._columns.get(feature % self._k)
+        if column is None:
+            column = self._columns[feature % self._k] = self._system.column(feature % self._k)
         return torch.cat([column, -column] if feature < self._k else [-column, column])
 
     def block(self, rows: Tensor, columns: Tensor) -> Tensor:
+        if len(rows) > self._k:  # most features are there with both signs
+            features, places = (columns % self._k).unique(return_inverse=True)
+            return _mirror(self._system.columns(features)[:, places] * self._signs(columns))[rows]
         features = rows % self._k
         block = self._system.block(features, features if columns is rows else columns % self._k)
         return (block * self._signs(columns)).mul_(self._signs(rows)[:, None])

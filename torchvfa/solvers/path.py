@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchvfa.inputs import as_vector, check_callable, check_count, check_number
+from torchvfa.solvers.basis import FREE
 from torchvfa.solvers.derived import join_signs, per_feature, split_signs, with_ridge
 from torchvfa.solvers.problem import MARGINS, TOLERANCE, Outcome, Problem, step_limit, violations
 from torchvfa.solvers.pursuit import select
@@ -108,20 +109,53 @@ def follow_path(options: L1Options, stop: StopRule | None = None, retire_at: Ten
         features = x.nonzero()[:, 0]
         return Path(x, 0, math.inf, Status.SINGULAR, top, x.new_tensor([top]), features, x[None, features])
     ceiling = None if retire_at is None else torch.threshold(split_signs(retire_at), 0, math.inf)
-    plain = stop is None and ceiling is None
     for margin in MARGINS:
         problem = options.problem(margin)
         start = Knot.start(problem, cover, split_signs(x), max(top - options.penalty, 0))
-        if plain and not is_small(problem.system):
-            trace = trace_on_working_set(problem, cover, start, options.limits)
-        else:
+        if stop is not None or ceiling is not None:
             trace = trace_whole(problem, cover, start, options.limits, stop, ceiling)
-        if plain and trace.status is Status.SOLVED and options.penalty < 1e3 * start.goal:
-            trace = _admit_faint_features(trace, problem, options.limits)
+        else:
+            trace = _trace_through_rays(problem, cover, start, options.limits)
+            if trace.status is Status.SOLVED and options.penalty < 1e3 * start.goal:
+                trace = _admit_faint_features(trace, problem, options.limits)
         path = _as_path(trace, problem, cover, options.penalty)
         if path.status.ok or path.status is Status.MAX_STEPS:
             break
     return path
+
+
+def _trace_through_rays(problem: Problem, cover: Tensor, start: Knot, limits: Limits) -> Trace:
+    """The path, carried on from the mirror image of each ray on which it runs back to an infinite penalty.
+
+    Such rays come in pairs, x = A⁻¹b ± penalty·d on the active set, and only the one on which the path starts is its
+    own mirror image. Joining the pairs makes a curve that cannot close, so it must reach the penalty asked for.
+    """
+    tracer = trace_whole if is_small(problem.system) else trace_on_working_set
+    trace = tracer(problem, cover, start, limits)
+    while trace.beyond and trace.steps < limits.steps:
+        restart = _mirror_ray(problem, cover, trace.beyond, float(start.values[0]) + start.goal)
+        if restart is None:
+            break
+        leg = tracer(problem, cover, restart, limits._replace(steps=limits.steps - trace.steps - 1))
+        trace = leg._replace(knots=trace.knots + leg.knots, steps=trace.steps + leg.steps + 1)
+    return trace
+
+
+def _mirror_ray(problem: Problem, cover: Tensor, ray: Knot, top: float) -> Knot | None:
+    """A start on the mirror image of a ray, no lower than ``top``. None if the ray is degenerate."""
+    active = (ray.rows[ray.rows != FREE] + len(cover) // 2) % len(cover)
+    # Along it, the variables and their slacks are a base (column 0) plus t times a slope (column 1).
+    offsets = torch.stack([problem.offset, cover], 1)
+    solved = torch.linalg.solve_ex(problem.system.block(active, active), -offsets[active]).result
+    z = torch.zeros_like(offsets).index_copy_(0, active, solved)
+    slack = offsets + problem.system.product(z)
+    base, slope = slack.index_copy(0, active, solved).T
+    rising = (slope > 1e-9 * cover.max()).index_fill_(0, active, True)
+    level = max(1.5 * float((-base / slope).where(rising, 0).max()), top)
+    z, slack = z[:, 0] + level * z[:, 1], slack[:, 0] + level * slack[:, 1]
+    if not (z.min() >= 0 and violations(z, slack).max() <= 10 * TOLERANCE * problem.scale):
+        return None
+    return Knot.start(problem, cover, z, level)
 
 
 def _admit_faint_features(trace: Trace, problem: Problem, limits: Limits) -> Trace:

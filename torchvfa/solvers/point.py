@@ -10,7 +10,6 @@ from torchvfa.inputs import as_vector, check_number
 from torchvfa.solvers.derived import join_signs, split_signs
 from torchvfa.solvers.path import L1Options, follow_path
 from torchvfa.solvers.problem import MARGINS, Outcome, Problem, step_limit
-from torchvfa.solvers.pursuit import select
 from torchvfa.solvers.settle import settle, walk_to_zero
 from torchvfa.solvers.solution import Solution, Status, deliver
 from torchvfa.solvers.system import System
@@ -71,7 +70,7 @@ def _start(start: Any, system: System) -> Tensor:
 
 
 def _complementary(options: L1Options, start: Tensor) -> Solution:
-    """Try the direct route, then the path, then routes that can reach solutions which the path cannot."""
+    """Try the direct route, then the path, then Lemke's method with other covers, which degenerate systems need."""
     problem, limits, steps = options.problem(MARGINS[0]), options.limits, 0
 
     def certified(outcome: Outcome) -> Solution | None:
@@ -80,26 +79,19 @@ def _complementary(options: L1Options, start: Tensor) -> Solution:
         found = status is Status.SOLVED and outcome.z.count_nonzero() <= limits.active
         return Solution(join_signs(outcome.z), steps, residual, status, options.penalty) if found else None
 
-    # On its way, the direct route may hold more features than its answer does.
-    if solution := certified(settle(problem, split_signs(start), limits._replace(active=2 * limits.active))):
-        return solution
+    if options.system.symmetric or start.any():
+        # On its way, the direct route may hold more features than its answer. If A is not symmetric it may also
+        # wander, and is then worth only as many steps as the path is likely to take.
+        budget = limits.steps if options.system.symmetric else min(limits.steps, 50 + 4 * int(start.count_nonzero()))
+        if solution := certified(settle(problem, split_signs(start), Limits(budget, 2 * limits.active))):
+            return solution
     path = follow_path(options)
     steps += path.steps
     if path.status not in (Status.SOLVED, Status.STOPPED, Status.MAX_STEPS):
-        for outcome in _detours(options, problem):
-            if solution := certified(outcome):
+        for cover in torch.ones_like(problem.unit), problem.unit:
+            if solution := certified(_lemke(problem, cover, limits)):
                 return solution
     return Solution(path.x, steps, path.residual, path.status, path.penalty)
-
-
-def _detours(options: L1Options, problem: Problem) -> Iterator[Outcome]:
-    yield _lemke(problem, torch.ones_like(problem.unit), options.limits)
-    yield _lemke(problem, problem.unit, options.limits)
-    # An invertible A has one solution at penalty zero, so the path that rises from there crosses every penalty.
-    unpenalised = select(options.system, size=options.limits.active)
-    if unpenalised.status is Status.SOLVED:
-        cover = -torch.cat([options.factors] * 2)
-        yield walk_to_zero(problem, cover, split_signs(unpenalised.x), options.penalty, options.limits)
 
 
 def _lcp_attempts(system: System, start: Tensor, limits: Limits) -> Iterator[tuple[Problem, Outcome]]:

@@ -25,17 +25,18 @@ _DOUBTS = 1024  # the most variables to recruit because a bound cannot rule them
 
 
 class Trace(NamedTuple):
-    """A walk's knots, its polished last point and how it ended. See `Walk` for ``frozen``."""
+    """A walk's knots, its polished last point and how it ended. See `Walk` for ``beyond`` and ``frozen``."""
 
     knots: list[Knot]
     z: Tensor
     steps: int
     status: Status
+    beyond: Knot | None
     frozen: dict[int, int]
 
 
 def trace_whole(
-    problem: Problem, cover: Tensor, start: Knot, limits: Limits, stop: StopRule | None, ceiling: Tensor | None
+    problem: Problem, cover: Tensor, start: Knot, limits: Limits, stop: StopRule | None = None, ceiling: Tensor | None = None
 ) -> Trace:
     """Walk on all variables, to the end or to where ``stop`` says."""
     walk, knots = Walk(problem, cover, start, limits, ceiling), [start]
@@ -51,7 +52,7 @@ def trace_whole(
                 knots[-1] = walk.knot()
                 break
             before = after
-    return Trace(knots, walk.point() + walk.held, walk.steps, walk.status, walk.frozen)
+    return Trace(knots, walk.point() + walk.held, walk.steps, walk.status, walk.beyond(), walk.frozen)
 
 
 def trace_on_working_set(problem: Problem, cover: Tensor, start: Knot, limits: Limits) -> Trace:
@@ -62,15 +63,15 @@ def trace_on_working_set(problem: Problem, cover: Tensor, start: Knot, limits: L
     z = start.point(len(cover))
     route = _Route(problem, cover, start, z.nonzero()[:, 0])
     if not route.working.recruit(route.working.excess(problem.slack(z))):
-        return Trace([start, start], z, 0, Status.SOLVED, {})
+        return Trace([start, start], z, 0, Status.SOLVED, None, {})
     for _ in range(len(cover) + limits.steps):  # each round recruits a variable or passes a knot
         walk, walked = route.extend(limits)
         z = route.working.spread(walk.point())
-        if route.check(walked, walk.beyond() if walk.status is Status.RAY else None) and walk.ended:
+        if route.check(walked, beyond := walk.beyond()) and walk.ended:
             break
     index = pad(route.working.index, (0, 1), value=FREE)
     knots = [knot._replace(rows=index[knot.rows]) for knot in route.knots]
-    return Trace(knots, z, max(len(knots) - 2, 0), walk.status, {})
+    return Trace(knots, z, max(len(knots) - 2, 0), walk.status, beyond and beyond._replace(rows=index[beyond.rows]), {})
 
 
 class _Route:
@@ -96,6 +97,8 @@ class _Route:
     def check(self, walked: list[Knot], beyond: Knot | None) -> bool:
         """Whether every knot stands, and the ray to ``beyond``. If not, recruit, and drop the knots that fall."""
         working, ray = self.working, [beyond] if beyond else []
+        if len(working) == len(self._cover):
+            return True
         probes = walked[:: -max(len(walked) // _PROBES, 1)] + ray
         if probes and working.recruit(self._excess_at(probes)):
             self._drop_violated()

@@ -124,8 +124,10 @@ class Walk:
         """Where the walk is."""
         return Knot(self._basis.rows.clone(), self._values.clone(), self._basis.driver, self._goal)
 
-    def beyond(self) -> Knot:
-        """A point so far along the ray on which the walk ended that whatever would block it has done so."""
+    def beyond(self) -> Knot | None:
+        """If the walk ended on a ray, a point so far along it that whatever could block it has done so."""
+        if self.status is not Status.RAY:
+            return None
         knot, direction = self.knot(), self._basis.direction
         knot.values.addcmul_(direction, 1e6 / self._basis.columns.abs().amax(1).mul_(direction.abs()).max())
         return knot

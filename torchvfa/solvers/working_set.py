@@ -9,13 +9,14 @@ from torchvfa.inputs import check_memory
 from torchvfa.solvers.problem import Problem
 from torchvfa.solvers.system import System
 
-_SMALL = 1_500_000  # numbers read in a step that fetches its own column, up to which that is the faster way
+_SMALL = 1_000_000  # numbers read in a step that fetches its own column, up to which that is the faster way
 _BATCH = 256
 
 
 def is_small(system: System) -> bool:
     """Whether a solver should work on all of a system's variables at once."""
-    return system.column_cost + 200 * len(system) <= _SMALL
+    cost = system.column_cost + 200 * len(system)
+    return cost <= _SMALL or (cost <= 4 * _SMALL and not system.symmetric)  # a path that folds is hard to foresee
 
 
 class WorkingSet(System):
@@ -40,9 +41,11 @@ class WorkingSet(System):
         violators, outsiders = int((excess > 0).sum()), len(excess) - len(self.index)
         if not violators:
             return False
-        batch = max(_BATCH, len(self.index) // 4)
+        batch = max(min(_BATCH, len(excess) // 16), 64, len(self.index) // 4)
         count = min(2 * violators + 16, batch, outsiders) if limit is None else min(violators, limit)
-        if limit is None and len(self.index) >= _BATCH and violators > 4 * batch:
+        if 3 * len(self.index) > len(excess):
+            count = outsiders  # further checks would cost more than the rest of the matrix
+        elif limit is None and len(self.index) >= batch and violators > 4 * batch:
             # So many are left only if they are near copies of each other, and then a varied choice does better.
             excess = excess * (self._whole.margin.argsort() / len(excess)).pow_(4).add_(1e-9)
         self._add(excess.topk(count).indices.sort().values)
