@@ -105,7 +105,7 @@ def test_growth_changes_neither_the_actor_nor_the_critics_of_sac(shared):
 def test_dqn_learns_with_the_callbacks_and_without_them(helped):
     if helped:
         model = build(DQN, Bandit(), {"net_arch": []}, exploration_final_eps=1)
-        model.learn(500, callback=[AdaptCallback(every=50), RefitCallback(every=50)])
+        model.learn(500, callback=[AdaptCallback(every=50), RefitCallback(every=50, prior=1e-3)])
     else:
         model = build(
             DQN,
