@@ -50,7 +50,7 @@ class Problem:
         scale = float(sizes.max()) or 1.0
         unit = norms * (sizes / norms).nan_to_num_(0, 0).max()
         unit = unit.clamp_(max=scale).masked_fill_(unit <= 1e-100 * scale, scale)
-        margins = torch.empty(len(unit), dtype=unit.dtype)
+        margins = torch.empty(len(unit), dtype=unit.dtype, device="cpu")
         margins.uniform_(margin, 2 * margin, generator=torch.Generator().manual_seed(len(unit) + int(1 / margin)))
         return cls(system, offset, unit, margins.to(unit.device), scale)
 

@@ -105,7 +105,7 @@ class System:
             ``(m, r)`` weights and ``(r, k)`` vectors whose product is near (A·x)ᵀ, and ``(m,)`` radii. Entry (i, j) is
             off by at most radius i times norm j.
         """
-        return torch.eye(x.shape[1]).to(x), self.product(x).T, x.new_zeros(x.shape[1])
+        return x.new_ones(x.shape[1]).diag(), self.product(x).T, x.new_zeros(x.shape[1])
 
     def norms(self) -> Tensor:
         """``(k,)``: each feature's root mean square, or √|Aⱼⱼ| given only A."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchvfa.inputs import check_number
 from torchvfa.solvers.basis import FREE
 from torchvfa.solvers.derived import join_signs
 from torchvfa.solvers.problem import Problem
@@ -36,7 +37,12 @@ class Trace(NamedTuple):
 
 
 def trace_whole(
-    problem: Problem, cover: Tensor, start: Knot, limits: Limits, stop: StopRule | None = None, ceiling: Tensor | None = None
+    problem: Problem,
+    cover: Tensor,
+    start: Knot,
+    limits: Limits,
+    stop: StopRule | None = None,
+    ceiling: Tensor | None = None,
 ) -> Trace:
     """Walk on all variables, to the end or to where ``stop`` says."""
     walk, knots = Walk(problem, cover, start, limits, ceiling), [start]
@@ -48,7 +54,7 @@ def trace_whole(
             knots.append(walk.knot())
             after = join_signs(knots[-1].point(len(cover)).add_(walk.held))
             if (share := stop(before, after)) is not None:
-                walk.back_up(1 - share)
+                walk.back_up(1 - check_number("The share that stop returns", share, 0, 1))
                 knots[-1] = walk.knot()
                 break
             before = after

@@ -49,7 +49,7 @@ class Knot(NamedTuple):
 
     def renumbered(self, support: Tensor) -> Self:
         """A starting knot in a problem whose first variables are its ``support``."""
-        return self._replace(rows=pad(torch.arange(len(support)).to(support), (1, _SPARE_SLOTS), value=FREE))
+        return self._replace(rows=pad(torch.arange(len(support), device=support.device), (1, _SPARE_SLOTS), value=FREE))
 
     def point(self, size: int) -> Tensor:
         """z."""
