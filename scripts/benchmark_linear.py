@@ -1,18 +1,18 @@
-"""Time least-squares methods: ``python scripts/benchmark_linear.py {lspi,lstd,stream,ranks} [--threads N]``."""
+"""Time least-squares methods: ``python scripts/benchmark_linear.py SECTION [--threads N]``."""
 
 import argparse
-import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from timing import print_table, race
 
 from torchvfa import Exploration, Transitions, collect
-from torchvfa.methods import LSTD, policy_iteration
-from torchvfa.nn import RBF, RBFGrid
+from torchvfa.methods import BRM, LARSTD, LCTD, LSPE, LSTD, OMPBRM, OMPTD, FittedQ, estimate_return, policy_iteration
+from torchvfa.nn import RBF, Concat, Constant, Fourier, OneHot, Polynomial, RandomFourier, RBFGrid, TileCoding
 
 ITERATIONS = 10
 
@@ -96,68 +96,100 @@ def lstd(n: int = 1_000_000) -> None:
     print_table(["", "seconds", "ratio"], ([name, t, t / seconds["bare products"]] for name, t in seconds.items()))
 
 
-class Stream:
-    """Batches of 100,000 rows, made as they are asked for."""
-
-    def __init__(self, batches: int) -> None:
-        self.batches = batches
-
-    def __iter__(self) -> Iterator[Transitions]:
-        return (wander(100_000, seed) for seed in range(self.batches))
-
-
-def stream() -> None:
-    """Peak memory over 10,000,000 streamed rows, then the differences from a fit on the same rows in memory."""
-    grid = RBFGrid([0, 0], [1, 1], 8)
-    streamed, whole = LSTD(grid, gamma=0.9), LSTD(grid, gamma=0.9)
-    seconds = race({"fit": partial(streamed.fit, Stream(100))}, rounds=1)["fit"]
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    whole.fit(Transitions.cat(Stream(100)))
-    pairs = [(method.moments.matrix, method.moments.vector, method(grid.centers)) for method in (streamed, whole)]
-    gaps = [float((first - second).abs().max()) for first, second in zip(*pairs, strict=True)]
-    print_table(["seconds", "peak MB", "gap in A", "in b", "in values"], [[seconds, megabytes, *gaps]])
+BASES = {
+    "RBFGrid": lambda: RBFGrid([0, 0], [1, 1], 20),
+    "Fourier": lambda: Fourier([0, 0], [1, 1], 19),
+    "RandomFourier": lambda: RandomFourier(2, 400),
+    "Polynomial": lambda: Polynomial([0] * 6, [1] * 6, 5),
+    "OneHot": lambda: OneHot(400),
+    "TileCoding": lambda: TileCoding([0, 0], [1, 1], 6, 8),
+    "Concat": lambda: Concat([Constant(2), RBFGrid([0, 0], [1, 1], [4, 8, 18])]),
+}
 
 
-def _train(rank: int, world: int, port: int, results: torch.Tensor) -> None:
-    import os
+def bases() -> None:
+    """Microseconds for about 400 features, against one product of that shape and one ``exp2`` of its result."""
 
-    from lightning.pytorch import Trainer
+    def cell(basis: torch.nn.Module, n: int) -> str:
+        state, matrix = torch.rand(n, basis.in_features).double(), torch.rand(basis.in_features, basis.out_features)
+        bare = partial(lambda weights: (state @ weights).exp2_(), matrix.double())
+        seconds = race({"basis": partial(basis, state), "bare": bare}, rounds=200, budget=0.2)
+        return f"{1e6 * seconds['basis']:,.0f} ({seconds['basis'] / seconds['bare']:.1f}×)"
 
-    from torchvfa.training import PolicyIteration
-
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
-    torch.set_num_threads(1)
-    loop = PolicyIteration(LSTD(RBFGrid([0, 0], [1, 1], [[20, 25]]), gamma=0.9), data=wander(500_000, 0))
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = Trainer(max_steps=1, accelerator="cpu", devices=world, strategy="ddp" if world > 1 else "auto", **quiet)
-    seconds = race({"fit": partial(trainer.fit, loop)}, rounds=1)["fit"]
-    results[0], results[1:] = seconds, loop.method(loop.method.features.centers)
+    sizes = 1, 1000, 20_000
+    rows = ([name, *(cell(make(), n) for n in sizes)] for name, make in BASES.items())
+    print_table(["basis", *(f"{n:,} rows" for n in sizes)], rows)
 
 
-def ranks() -> None:
-    """One single-threaded process against two, on 500,000 rows of 500 features."""
-    from lightning.pytorch.plugins.environments import LightningEnvironment
+def _products(n: int, k: int, columns: int) -> Callable[[], object]:
+    left, right = torch.rand(n, k).double(), torch.rand(n, columns).double()
+    return lambda: left.T @ right
 
-    results = torch.zeros(2, 501).double().share_memory_()
-    for world in (1, 2):
-        arguments = world, LightningEnvironment().main_port, results[world - 1]
-        torch.multiprocessing.start_processes(_train, arguments, nprocs=world, start_method="fork")
-    (one, two), gap = results[:, 0].tolist(), float(results[:, 1:].diff(dim=0).abs().max())
-    print_table(["one process, s", "two, s", "speed-up", "gap in values"], [[one, two, one / two, gap]])
+
+def dense() -> None:
+    """Milliseconds for action values on puddle world, against the one product Φᵀ(Φ − γΦ′) that state values need."""
+
+    def right(state: torch.Tensor) -> torch.Tensor:
+        return torch.where(state[:, 0] < state[:, 1], 1, 3)
+
+    def column(n: int, side: int) -> dict[str, str]:
+        data, grid = collect("torchvfa/PuddleWorld-v0", steps=n, seed=0), RBFGrid([0, 0], [1, 1], side)
+        options = {"gamma": 0.95, "n_actions": 4}
+        tiles = TileCoding([0, 0], [1, 1], side // 2 - 1, 4)
+        rivals = {
+            "bare product": _products(n, side**2, side**2),
+            "LSTD, state values": partial(LSTD(grid, gamma=0.95).fit, data),
+            "LSTD": partial(LSTD(grid, **options).fit, data, right),
+            "LSTD, lam=0.9": partial(LSTD(grid, lam=0.9, **options).fit, data, right),
+            "LSTD on tiles": partial(LSTD(tiles, **options).fit, data, right),
+            "LSPE on tiles": partial(LSPE(tiles, **options).fit, data, right),
+            "BRM": partial(BRM(grid, **options).fit, data, right),
+            "FittedQ": partial(FittedQ(grid, **options).fit, data),
+            "estimate_return": partial(estimate_return, LSTD(grid, **options), data, right),
+        }
+        return _cells(race(rivals, rounds=5, budget=0.3))
+
+    _print_columns({f"{n:,} × {side**2}": column(n, side) for n, side in [(2000, 6), (50_000, 14)]})
+
+
+def sparse() -> None:
+    """Milliseconds for state values on puddle world, against the product that gives A's columns at LARSTD's choice."""
+
+    def column(n: int, sides: list[int]) -> dict[str, str]:
+        data = collect("torchvfa/PuddleWorld-v0", steps=n, seed=0)
+        features = Concat([Constant(2), RBFGrid([0, 0], [1, 1], sides)])
+        chosen = LARSTD(features, gamma=0.95).fit(data)
+        penalty, size = chosen["solver/penalty"], int(chosen["basis/n_active"])
+        methods = {
+            "LARSTD, given penalty": LARSTD(features, gamma=0.95, penalty=penalty),
+            "LCTD, given penalty": LCTD(features, gamma=0.95, penalty=penalty),
+            "OMPTD, given size": OMPTD(features, gamma=0.95, max_features=size),
+            "OMPBRM, given size": OMPBRM(features, gamma=0.95, max_features=size),
+            **{kind.__name__: kind(features, gamma=0.95) for kind in (LARSTD, LCTD, OMPTD, OMPBRM)},
+        }
+        rivals = {name: partial(method.fit, data) for name, method in methods.items()}
+        seconds = race({"bare product": _products(n, features.out_features, size)} | rivals, budget=0.3)
+        return {"features chosen": str(size)} | _cells(seconds)
+
+    sizes = [(500, [2, 4, 8]), (5000, [2, 4, 8, 16, 32])]
+    _print_columns({f"{n:,} × {1 + sum(side**2 for side in sides):,}": column(n, sides) for n, sides in sizes})
+
+
+def _cells(seconds: dict[str, float]) -> dict[str, str]:
+    return {name: f"{1e3 * t:,.{2 * (t < 0.01)}f} ({t / seconds['bare product']:,.1f}×)" for name, t in seconds.items()}
+
+
+def _print_columns(columns: dict[str, dict[str, str]]) -> None:
+    names = next(iter(columns.values()))
+    print_table(["", *columns], ([name, *(column[name] for column in columns.values())] for name in names))
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (lspi, lstd, stream, ranks)}
+    sections = {section.__name__: section for section in (lspi, lstd, bases, dense, sparse)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
-    if options.section == "ranks":
-        torch.set_num_threads(1)  # a thread pool does not survive a fork
-        ranks()
-    else:
-        from threadpoolctl import threadpool_limits
-
-        torch.set_num_threads(options.threads)
-        with threadpool_limits(options.threads):
-            sections[options.section]()
+    torch.set_num_threads(options.threads)
+    with threadpool_limits(options.threads):
+        sections[options.section]()

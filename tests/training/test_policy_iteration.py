@@ -55,7 +55,7 @@ def test_a_growing_batch_is_refitted_whole(kind):
 
 @pytest.mark.parametrize("options", [{"env": ENV}, {"env": ENV, "grow": False}, {"data": swing_up()}])
 def test_a_resumed_run_ends_with_the_same_weights(options, tmp_path):
-    unbroken, first, second = (PolicyIteration(lspi(), round_steps=130, seed=seed, **options) for seed in (1, 1, 2))
+    unbroken, first, second = (PolicyIteration(lspi(), round_steps=130, seed=seed, **options) for seed in (1, 1, None))
     rounds = train(unbroken, 6).global_step
     train(first, 2).save_checkpoint(tmp_path / "last.ckpt")
     assert train(second, 6, tmp_path / "last.ckpt").global_step == rounds > 2
