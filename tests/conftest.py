@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.devices import using
+
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -11,3 +13,13 @@ pytest.register_assert_rewrite("tests.methods.contract")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="simulated", help="where the device tests run, such as cuda")
+
+
+@pytest.fixture
+def device(request):
+    with using(request.config.getoption("--device")) as chosen:
+        yield chosen

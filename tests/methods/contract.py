@@ -122,6 +122,19 @@ class MethodContract:
             assert other.spaces == method.spaces
             assert torch.equal(other(state), method(state))
 
+    def test_it_learns_and_acts_on_another_device(self, device):
+        method, data = self.make().to(device), swing_up()[:60]
+        method.fit(data)
+        values = method(data.state.to(device))
+        assert values.device.type == device.type
+        assert_close(method(data.state), values.cpu())
+        if method.can_act:
+            assert method.act(data.state[0].numpy()) == method.policy(data.state[:1]).item()
+        assert_close(method.cpu()(data.state), values.cpu())
+        method = self.make()
+        method.fit(data)
+        assert_close(method(data.state), values.cpu(), rtol=0, atol=0.05 * values.abs().max().item())
+
     def test_other_spaces_are_refused_and_nothing_changes(self):
         method, data = self.fitted(), swing_up(seed=1)
         before = method(data.state)

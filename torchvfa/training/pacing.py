@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Pacer:
-    """Says when a job may run again, if it is to take at most ``share`` of the time and wait ``pause`` seconds or more."""
+    """Says when a job may run again, to take at most ``share`` of the time and wait ``pause`` seconds or more."""
 
     def __init__(self, share: float, pause: float) -> None:
         self.share, self.pause = share, pause
