@@ -95,12 +95,23 @@ def test_row_by_row_updates_equal_the_posterior_on_an_approximately_independent_
     )
 
 
-@pytest.mark.parametrize(("width", "noise", "iterates"), [(2.0, 0.1, True), (0.25, 1e-4, False)])
-def test_large_exact_fits_iterate_where_that_pays_and_agree_either_way(width, noise, iterates):
-    data, method = episodes([50] * 22, [True, False] * 11, step=0.2), make(width, noise=noise)
-    assert (method.fit(data)["solver/steps"] > 0) == iterates
+@pytest.mark.parametrize(
+    ("length", "ends", "width", "noise"),
+    [(95, [True, False], 2.0, 0.1), (35, [True, False], 0.25, 0.01), (35, [True, True], 0.25, 0.01)],
+    ids=["low rank", "single precision", "single precision on returns"],
+)
+def test_large_exact_fits_iterate_to_the_dense_posterior(length, ends, width, noise):
+    data, method = episodes([length] * 22, ends * 11, step=0.2), make(width, noise=noise)
+    assert method.fit(data)["solver/steps"] > 0
     expected = dense.gptd(data, queries(), noise, kernel=lambda x, y: gaussian(x, y, width))[0]
-    assert_equal(method(queries()), expected, 1e-8 if iterates else 1e-6)
+    assert_equal(method(queries()), expected)
+
+
+def test_a_matrix_beyond_single_precision_is_factorised_in_double():
+    state, method = np.linspace(-2, 2, 700), make(2.0, noise=1e-8)
+    data = Transitions(state=state, next_state=state, reward=np.sin(state), terminated=np.ones(700))
+    assert method.fit(data)["solver/steps"] == 0
+    assert_equal(method(state), np.sin(state), 1e-4)
 
 
 def test_a_stream_longer_than_a_chunk_equals_bayesian_linear_regression():
@@ -190,7 +201,7 @@ def test_tuning_nears_the_maximum_of_the_marginal_likelihood():
     ]
     scale = float(method.variance([100.0, 100.0]))  # the prior's
     kernel = scale * kernels.RBF(method.fitted_kernel.width.numpy()) + kernels.WhiteKernel(scale * noise)
-    best = GaussianProcessRegressor(kernel).fit(state, reward)
+    best = GaussianProcessRegressor(kernel).fit(state, reward - reward.mean())
     assert best.log_marginal_likelihood(kernel.theta) > best.log_marginal_likelihood_value_ - 5
     assert scale * noise == pytest.approx(9, rel=0.35)
 
@@ -215,6 +226,15 @@ def test_defaults_are_free_of_units():
     assert_equal(rescaled.variance(moved(data.state)) / 7e5**2, method.variance(data.state), 1e-6)
 
 
+@pytest.mark.parametrize("options", [{}, {"max_centers": 15, "noise_model": "white"}])
+def test_with_tuned_noise_a_shift_in_the_rewards_only_shifts_the_values(options):
+    data = dense.smooth_task(200)
+    method, shifted = GPTD(gamma=GAMMA, **options), GPTD(gamma=GAMMA, **options)
+    errors = method.fit(data), shifted.fit(changed(data, reward=data.reward - 50))
+    assert_equal(shifted(queries()) + 50 / (1 - GAMMA), method(queries()), 1e-6)
+    assert errors[0]["value/bellman_error"] == pytest.approx(errors[1]["value/bellman_error"])
+
+
 def test_updates_tune_again_as_the_rows_double():
     data, online = dense.smooth_task(640), GPTD(gamma=GAMMA)
     batch = copy.deepcopy(online)
@@ -224,7 +244,7 @@ def test_updates_tune_again_as_the_rows_double():
 
 
 def test_the_kernel_with_the_least_held_out_error_is_chosen_and_saved(tmp_path):
-    method = GPTD([LinearKernel(), PolynomialKernel(2), MaternKernel(0.02)], gamma=GAMMA)
+    method = GPTD([LinearKernel(), PolynomialKernel(2), MaternKernel(0.02)], gamma=0.5)
     method.fit(dense.smooth_task(400))
     save(method, tmp_path / "method.pt")
     assert load(tmp_path / "method.pt").fitted_kernel.degree == 2

@@ -10,7 +10,7 @@ from tests.methods.kernel import dense
 from tests.methods.kernel.dense import GAMMA, assert_equal, episodes, gaussian, queries
 from torchvfa import Transitions
 from torchvfa.methods import GPTD, KLSTD, KernelModel
-from torchvfa.methods.kernel.rollouts import spectral_radius
+from torchvfa.methods.kernel.matrices import spectral_radius
 from torchvfa.nn import GaussianKernel, LinearKernel, LocalGaussianKernel, PolynomialKernel
 
 PATH = episodes([25], True, step=0.7)

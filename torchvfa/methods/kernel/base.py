@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchvfa.data import Policy, Transitions
+from torchvfa.data import Data, Policy, Transitions
 from torchvfa.inputs import check_count, check_memory, check_number
 from torchvfa.methods.base import Diagnostics, Method, Model
+from torchvfa.methods.iteration.refit import Refit
 from torchvfa.methods.kernel.dictionary import FINEST, Dictionary
+from torchvfa.methods.kernel.shares import Share
 from torchvfa.methods.kernel.steps import Steps, survey
 from torchvfa.methods.targets import Backup, root_mean_square
 from torchvfa.nn.kernels import GaussianKernel, Kernel, StateActionKernel
@@ -37,9 +39,11 @@ class KernelMethod(Method):
 
     Attributes:
         weights: ``(m,)``. Empty until there has been data.
+        prior_mean: A constant that is added to every value, and is what remains far from the data.
     """
 
     weights: Tensor
+    prior_mean: Tensor
     rows: Tensor  # the table of the steps that the method keeps: all of them, or a sample
 
     def __init__(
@@ -59,9 +63,10 @@ class KernelMethod(Method):
         self.tolerance = None if tolerance is None else check_number("tolerance", tolerance, 0, 0.999)
         if not self._kernels():
             raise ValueError("kernel must be a kernel or a list of at least one, got an empty list.")
-        self._choice = 0
+        self._choice, self._share = 0, Share()
         self.dictionary = Dictionary(self._state_kernel(0), torch.ones(1, 1, dtype=torch.float64))
         self.register_fitted("weights", "rows")
+        self.register_buffer("prior_mean", torch.zeros((), dtype=torch.float64))
 
     @property
     def fitted_kernel(self) -> Kernel:
@@ -73,6 +78,10 @@ class KernelMethod(Method):
         """The ``(m, d)`` states at which the kernels are centred."""
         d = self._bound().state_size
         return self.dictionary.centers.reshape(-1, d + len(self.dictionary.action_gram))[:, :d]
+
+    def refit(self, data: Data) -> Refit:
+        """What policy iteration and the loops fit through."""
+        return KernelRefit(self, data)
 
     def units(self) -> tuple[Tensor, Tensor] | None:
         widths = self.fitted_kernel.widths_at(self.centers) if 0 < len(self.weights) <= SPARSE_CENTERS else None
@@ -90,7 +99,7 @@ class KernelMethod(Method):
         self.dictionary = Dictionary(self._state_kernel(self._choice), self.dictionary.action_gram)
 
     def _values(self, state: Tensor) -> Tensor:
-        return self._expand(state, self.weights)
+        return self._expand(state, self.weights) + self.prior_mean
 
     def _expand(self, state: Tensor, weights: Tensor) -> Tensor:
         """The function that ``weights`` on the centres give, shaped like the method's values."""
@@ -111,7 +120,8 @@ class KernelMethod(Method):
 
     def _kernels(self) -> list[Kernel]:
         given = self.kernel if isinstance(self.kernel, Sequence) else [self.kernel]
-        return [GaussianKernel() if kernel is None else as_kernel(kernel) for kernel in given]
+        with self.device:
+            return [GaussianKernel() if kernel is None else as_kernel(kernel) for kernel in given]
 
     def _state_kernel(self, choice: int) -> Kernel:
         kernel = copy.deepcopy(self._kernels()[choice]).to(self.device, torch.float64).requires_grad_(False)
@@ -130,7 +140,7 @@ class KernelMethod(Method):
     def _actions(self) -> Tensor:
         """Each output's action as a row of numbers: its index, or its vector in a Box space."""
         grid = self._bound().action_grid if self.n_actions else None
-        actions = torch.arange(self.n_actions or 1) if grid is None else torch.from_numpy(grid)
+        actions = torch.arange(self.n_actions or 1, device=self.device) if grid is None else torch.from_numpy(grid)
         return actions.reshape(len(actions), -1).to(self.device, torch.float64)
 
     def _steps(self, data: Transitions, policy: Policy | None) -> Steps:
@@ -150,7 +160,9 @@ class KernelMethod(Method):
 
     def _survey(self, stream: Iterable[Steps]) -> tuple[int, Steps]:
         """The number of rows, and enough of them to choose centres from: all, if the fit can be exact."""
-        return survey(stream, max(2 * EXACT_ROWS, 4 * self._capacity), self._generator())
+        count, sample = survey(stream, max(2 * EXACT_ROWS, 4 * self._capacity), self._generator())
+        self._share.check_same((count, sample.thinned(16).table.tolist()))
+        return count, sample
 
     def _is_exact(self, rows: int) -> bool:
         return self.tolerance is None and rows <= (self.max_centers or EXACT_ROWS)
@@ -165,16 +177,16 @@ class KernelMethod(Method):
         default = 1e-6 * min(noise / size, 1) if size else 0
         return max(default if self.tolerance is None else self.tolerance, FINEST)
 
-    def _check_room(self, centers: int, matrices: int) -> None:
+    def _check_room(self, weights: int, matrices: int) -> None:
         remedy = "Lower max_centers, which makes the method sparse."
-        check_memory(f"A kernel fit with {centers:,} centres", matrices * centers**2, remedy, device=self.device)
+        check_memory(f"A kernel fit with {weights:,} weights", matrices * weights**2, remedy, device=self.device)
 
     def _report(self, sample: Steps) -> Diagnostics:
         """The size of the dictionary, and the RMS TD error on up to 128 rows."""
         errors = sample.reward
         if len(self.weights) and len(sample := sample.thinned(128)):
             now, after = self.dictionary.apply_to(torch.cat([sample.point, sample.next_point]), self.weights).chunk(2)
-            errors = sample.reward + self.gamma * after - now
+            errors = sample.centered(self.prior_mean, self.gamma).reward + self.gamma * after - now
         return {
             "value/bellman_error": root_mean_square(errors) if len(errors) else 0,
             "basis/n_active": len(self.weights),
@@ -193,10 +205,18 @@ def gloomy_value(reward: Tensor, terminated: Tensor, gamma: float) -> Tensor:
     return forever.minimum(reward[terminated].mean()) if terminated.any() else forever
 
 
-def add_gram(total: Tensor, features: Tensor) -> None:
-    """total += featuresᵀ·features, computing little more than one triangle of it."""
-    for start in range(0, len(total), 256):
-        end = start + 256
-        panel = features[:, start:end].mT @ features[:, start:]
-        total[start:end, start:] += panel
-        total[end:, start:end] += panel[:, 256:].mT
+class KernelRefit(Refit):
+    """Repeated fits, whose passes over the data the processes of a distributed run can divide."""
+
+    method: KernelMethod
+    _share = Share()
+
+    def share_out(self) -> None:
+        self._share = Share(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+    def fit(self) -> Diagnostics:
+        self.method._share = self._share
+        try:
+            return super().fit()
+        finally:
+            self.method._share = Share()

@@ -100,29 +100,40 @@ class Dictionary(FittedModule):
             return features
         diagonal = self.diagonal(points)
         residual, floor = diagonal - torch.linalg.vector_norm(features, dim=1) ** 2, tolerance * diagonal
-        luck = torch.empty(len(points)).exponential_(generator=torch.Generator().manual_seed(0)).to(points)
-        while len(self) < limit and (uncovered := (residual > floor).nonzero()[:, 0]).numel():
-            rows = uncovered[(residual / luck)[uncovered].topk(min(_CANDIDATES, len(uncovered))).indices]
-            rows = rows[residual[rows].log2().round().argsort(descending=True, stable=True)]
-            known = features[rows]
-            block = torch.addmm(self.gram(points[rows], points[rows]), known, known.mT, alpha=-1)
-            residual[rows] = block.diagonal()
-            chosen = _independent(block, floor[rows])[: limit - len(self)]
-            if len(chosen):
-                corner = _leading_cholesky(block[chosen][:, chosen])
-                rows, known = rows[chosen[: len(corner)]], known[chosen[: len(corner)]]
-                rest = torch.addmm(self.gram(points, points[rows]), features, known.mT, alpha=-1)
-                fresh = torch.linalg.solve_triangular(corner, rest.mT, upper=False).mT
-                features, residual = torch.cat([features, fresh], 1), residual - fresh.square().sum(1)
-                residual[rows] = 0
-                self.centers = torch.cat([self.centers, points[rows]])
-                above = torch.nn.functional.pad(self.factor, (0, len(rows)))
-                self.factor = torch.cat([above, torch.cat([known, corner], 1)])
+        if (residual > floor).any():
+            features = self._admit(points, features, residual, floor, limit)
         if not len(self):
             raise ValueError("kernel must give k(s, s) > 0 at some state of the data, and it does at none.")
         if (residual < -1e-2 * diagonal.abs()).any():
             raise ValueError("kernel must be positive semi-definite, but its Gram matrix on the data is not.")
         return features
+
+    def _admit(self, points: Tensor, features: Tensor, residual: Tensor, floor: Tensor, limit: int) -> Tensor:
+        """Add centres until ``residual``, which is updated in place, is down to ``floor``. Return the features."""
+        luck = torch.empty(len(points), device="cpu").exponential_(generator=torch.Generator().manual_seed(0))
+        luck, columns = luck.to(points), points.new_empty(min(limit, len(self) + len(points)), len(points))
+        columns[: len(self)] = features.mT
+        while (size := len(self)) < limit and (uncovered := (residual > floor).nonzero()[:, 0]).numel():
+            rows = uncovered[(residual / luck)[uncovered].topk(min(_CANDIDATES, len(uncovered))).indices]
+            rows = rows[residual[rows].log2().round().argsort(descending=True, stable=True)]
+            known = columns[:size, rows].mT
+            block = torch.addmm(self.gram(points[rows], points[rows]), known, known.mT, alpha=-1)
+            residual[rows] = block.diagonal()
+            chosen = _independent(block, floor[rows])[: limit - size]
+            if len(chosen):
+                corner = _leading_cholesky(block[chosen][:, chosen])
+                rows, known = rows[chosen[: len(corner)]], known[chosen[: len(corner)]]
+                rest = torch.addmm(self.gram(points, points[rows]).mT, known, columns[:size], alpha=-1)
+                columns[size : size + len(rows)] = fresh = torch.linalg.solve_triangular(corner, rest, upper=False)
+                residual.sub_(fresh.square().sum(0)).index_fill_(0, rows, 0)
+                self.centers = torch.cat([self.centers, points[rows]])
+                above = torch.nn.functional.pad(self.factor, (0, len(rows)))
+                self.factor = torch.cat([above, torch.cat([known, corner], 1)])
+        return columns[: len(self)].mT
+
+    def resolves(self, noise: float, points: Tensor) -> bool:
+        """Whether a regulariser stands out from the rounding error in the points' Gram matrix."""
+        return bool(noise > FINEST * self.diagonal(points).mean())
 
     def gaps(self, points: Tensor, features: Tensor) -> Tensor:
         """The share of each point's k(x, x) that its ``features`` miss."""

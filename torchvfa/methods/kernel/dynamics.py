@@ -98,6 +98,7 @@ class Dynamics(FittedModule):
         if self.termination.varies:
             # A GP ripples on either side of a step, and a ripple would pass for a way out of the episode.
             widths = self.termination.process.fitted_kernel.widths_at(x[:1])
+            assert widths is not None
             distance = torch.cdist(x / widths, self.inputs / widths, compute_mode="donot_use_mm_for_euclid_dist")
             near = self.ended[distance.topk(min(_NEIGHBOURS, len(self.inputs)), largest=False).indices]
             ends = ends.clamp(near.amin(1), near.amax(1))

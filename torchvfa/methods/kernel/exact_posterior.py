@@ -1,17 +1,17 @@
-"""GPTD's exact posterior, (A·K·Aᵀ + σ²I)⁻¹, applied without a factorisation where that is faster."""
-
-from collections.abc import Callable
+"""GPTD's exact posterior, (A·K·Aᵀ + σ²I)⁻¹, applied without a float64 factorisation where that is faster."""
 
 import torch
 from torch import Tensor
 
-from torchvfa.methods.kernel.dictionary import Dictionary
+from torchvfa.methods.kernel.dictionary import FINEST, Dictionary
+from torchvfa.methods.kernel.matrices import Operator, cholesky_solver, factorize, solver
 from torchvfa.methods.kernel.observations import Observations
-from torchvfa.methods.kernel.rollouts import solver
+from torchvfa.methods.kernel.steps import spread_rows
 
-_PANEL_ENTRIES = 2**18
-_ITERATIVE_ROWS = 750
-_PRECISION = 1e-11
+_PANEL_ENTRIES = 2**19
+_ITERATIVE_ROWS = 600
+_LOW_RANK_ROWS = 2000
+_PRECISION = 3e-10
 
 
 class Gram:
@@ -30,66 +30,78 @@ class Gram:
             product[:start].addmv_(panel[:, :start].mT, vector[start:end])
         return product
 
-    def dense(self) -> Tensor:
-        if len(self._panels) == 1:
-            return self._panels[0]
-        matrix = self._panels[-1].new_empty(2 * self._panels[-1].shape[1:])
+    def dense(self, dtype: torch.dtype = torch.float64, *, upper: bool = True) -> Tensor:
+        """The matrix in a new tensor. Without ``upper``, only its lower triangle is right."""
+        matrix = self._panels[-1].new_empty(2 * self._panels[-1].shape[1:], dtype=dtype)
         for panel in self._panels:
             start, end = panel.shape[1] - len(panel), panel.shape[1]
-            matrix[start:end, :end], matrix[:start, start:end] = panel, panel[:, :start].mT
+            matrix[start:end, :end] = panel
+            matrix[:start, start:end] = matrix[start:end, :start].mT if upper else 0
         return matrix
 
 
-def covariance(gram: Gram, observations: Observations) -> Tensor:
+def covariance(gram: Tensor, observations: Observations) -> Tensor:
     """A·K·Aᵀ."""
-    return observations(observations(gram.dense()).mT)
+    return gram if observations.direct else observations(observations(gram).mT)
 
 
 def posterior_weights(dictionary: Dictionary, observations: Observations, noise: float) -> tuple[Tensor, int]:
     """Aᵀ(A·K·Aᵀ + σ²I)⁻¹·target, and the number of conjugate-gradient steps that gave it (zero if Cholesky did).
 
-    Conjugate gradients get as many steps as a factorisation would cost, and are given up once they fall behind.
+    The preconditioners are tried from the cheapest up. Each is given up once it falls behind what the next would cost.
     """
     gram, target = Gram(dictionary, observations.points), observations.target
+
+    def apply(vector: Tensor) -> Tensor:
+        spread = gram @ observations.transposed(vector[:, None])[:, 0]
+        return observations(spread[:, None])[:, 0] + noise * vector
+
     solution, steps = None, 0
-    if len(target) > _ITERATIVE_ROWS:
-
-        def apply(vector: Tensor) -> Tensor:
-            spread = gram @ observations.transposed(vector[:, None])[:, 0]
-            return observations(spread[:, None])[:, 0] + noise * vector
-
-        precondition = _preconditioner(dictionary, observations, noise)
-        solution, steps = _conjugate_gradients(apply, precondition, target, len(target) // 40)
+    if len(target) > _LOW_RANK_ROWS and (precondition := _low_rank(dictionary, observations, noise)):
+        solution, steps = _conjugate_gradients(apply, precondition, target, len(target) // 100)
+    if solution is None and len(target) > _ITERATIVE_ROWS and (precondition := _single(gram, observations, noise)):
+        solution, steps = _conjugate_gradients(apply, precondition, target, 25)
     if solution is None:
-        solution, steps = solver(covariance(gram, observations), noise)(target), 0
+        solution = solver(covariance(gram.dense(), observations), noise)(target)
     return observations.transposed(solution[:, None])[:, 0], steps
 
 
-def _preconditioner(dictionary: Dictionary, observations: Observations, noise: float) -> Callable[[Tensor], Tensor]:
-    """The inverse of a pivoted Cholesky approximation, with what it misses added to the noise."""
-    points, rough = observations.points, dictionary.blank()
-    diagonal = dictionary.diagonal(points)
-    tolerance = min(max(0.01 * noise / float(diagonal.mean()), 1e-10), 0.01)
-    features = rough.cover(points, tolerance, len(observations.target) // 8)
-    noise += max(float((diagonal - features.square().sum(1)).mean()), 0)
+def _low_rank(dictionary: Dictionary, observations: Observations, noise: float) -> Operator | None:
+    """The inverse of a pivoted Cholesky approximation, unless what that misses is large beside the noise."""
+    points, size = observations.points, len(observations.target) // 16
+    for rows in (spread_rows(len(points), 2 * size, points.device), slice(None)):  # a trial spares hopeless work
+        diagonal = dictionary.diagonal(points[rows])
+        tolerance = min(max(0.01 * noise / float(diagonal.mean()), FINEST), 0.01)
+        features = dictionary.blank().cover(points[rows], tolerance, min(size, len(diagonal) // 4))
+        missed = max(float(diagonal.mean() - features.norm() ** 2 / len(diagonal)), 0)
+        if missed > 0.3 * noise:
+            return None
     features = observations(features)
-    solve = solver(features.mT @ features, noise)
+    solve = solver(features.mT @ features, noise + missed)
     return lambda vector: torch.addmv(vector, features, solve(vector @ features), alpha=-1)
 
 
+def _single(gram: Gram, observations: Observations, noise: float) -> Operator | None:
+    """The inverse by a Cholesky factorisation in single precision, if that has one."""
+    matrix = covariance(gram.dense(torch.float32, upper=not observations.direct), observations)
+    matrix += 1e-9 * noise  # keeps subnormal numbers, which are slow, out of the factor
+    matrix.diagonal().add_(noise)
+    return cholesky_solver(matrix) if factorize(matrix) else None
+
+
 def _conjugate_gradients(
-    apply: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], target: Tensor, budget: int
+    apply: Operator, precondition: Operator, target: Tensor, budget: int
 ) -> tuple[Tensor | None, int]:
     solution, residual, direction = torch.zeros_like(target), target, torch.zeros_like(target)
     size, energy = float(target.norm()), target.new_ones(())
     for step in range(budget):
         left = float(residual.norm())
         if left <= _PRECISION * size:
-            drifted = float((target - apply(solution)).norm()) > 100 * _PRECISION * size
+            drifted = float((target - apply(solution)).norm()) > 10 * _PRECISION * size
             return None if drifted else solution, step
         if step >= 15 and not left < size * _PRECISION ** ((step - 10) / budget):
             break
-        preconditioned = precondition(residual)
+        preconditioned = precondition(residual / left)
         before, energy = energy, residual @ preconditioned
         direction = torch.addcmul(preconditioned, energy / before, direction)
         product = apply(direction)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import Batches, Policy, Spaces, action_probabilities
-from torchvfa.inputs import check_memory, check_number
+from torchvfa.inputs import check_number
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.kernel.base import KernelMethod, gloomy_value
 from torchvfa.methods.kernel.dynamics import Dynamics, Outcome
 from torchvfa.methods.kernel.rollouts import Regressions
-from torchvfa.methods.kernel.steps import spread_rows, state_points
+from torchvfa.methods.kernel.steps import spread_rows, spread_sample, state_points
 from torchvfa.methods.kernel.tuning import Widths
 from torchvfa.methods.targets import root_mean_square
 from torchvfa.nn.kernels import GaussianKernel
@@ -45,8 +45,6 @@ class GPRL(KernelMethod):
 
     controls = True
 
-    prior_mean: Tensor
-
     def __init__(
         self,
         kernel: GaussianKernel | None = None,
@@ -61,7 +59,6 @@ class GPRL(KernelMethod):
             raise TypeError(f"kernel must be a GaussianKernel without periods, for its closed form. Got {kernel}.")
         super().__init__(kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, seed=seed)
         self.noise = None if noise is None else check_number("noise", noise, 0, strict=True)
-        self.register_fitted("prior_mean")
 
     def state_values(self, state: Any) -> Tensor:
         """The mean of V's GP, ``(...,)``."""
@@ -83,7 +80,8 @@ class GPRL(KernelMethod):
         return spaces.n_actions is not None
 
     def _build(self, spaces: Spaces) -> None:
-        self.dynamics = Dynamics(spaces.state_size, min(self._capacity, _MODEL_CENTERS)).to(self.device)
+        with self.device:
+            self.dynamics = Dynamics(spaces.state_size, min(self._capacity, _MODEL_CENTERS))
 
     def _state_values(self, state: Tensor) -> Tensor:
         return self.prior_mean + self.dictionary.values(state, self.weights)[:, 0]
@@ -96,10 +94,9 @@ class GPRL(KernelMethod):
         return self._backups(self._outcomes(state), len(state))
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
-        data, actions = batches.whole(), self._actions()
-        data = data[spread_rows(len(data), _MODEL_ROWS, self.device)]
+        data, actions = spread_sample(batches, max(_MODEL_ROWS, self._capacity)), self._actions()
         support = data.state[spread_rows(len(data), self._capacity, self.device)].double()
-        check_memory(f"GPRL with {len(support):,} support states", 8 * len(support) ** 2, "Lower max_centers.")
+        self._check_room(len(support), 8)
         self.dynamics.fit(data, actions.expand(len(data), -1) if data.action is None else actions[data.action])
         self.prior_mean = gloomy_value(data.reward, data.terminated, self.gamma) * (self.noise is None)
         self.dictionary = self._candidates()[0].on_states()
@@ -142,10 +139,8 @@ class GPRL(KernelMethod):
         for outcome, chance in zip(outcomes.split(len(gram)), chances.T, strict=True):
             expected.addcmul_(chance[:, None], self._expected_kernel(outcome))
             reward = reward + chance * (outcome.reward + self.gamma * outcome.alive * self.prior_mean)
-        regressions, noise = Regressions(gram, expected, reward), self.noise or _NOISE
-        while (rollout := regressions.roll_out(self.gamma, noise, noise)).radius >= 1:
-            noise *= 3
-        self.weights = rollout.weights
+        rollout = Regressions(gram, expected, reward).roll_out(self.gamma, None, self.noise or _NOISE, below=1 - 1e-9)
+        self.weights, noise = rollout.weights, float(rollout.noise)
         errors = {"value/bellman_error": root_mean_square(noise * self.weights)}
         return gram @ self.weights, errors | {"model/noise": noise, "model/spectral_radius": rollout.radius}
 

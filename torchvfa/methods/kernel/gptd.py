@@ -7,26 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchvfa.data import Batches, Policy, Spaces, Transitions, action_probabilities
+from torchvfa.data import Batches, Policy, Transitions
 from torchvfa.inputs import check_choice, check_number
 from torchvfa.methods.base import Diagnostics, Model
 from torchvfa.methods.kernel.base import CHUNK_ROWS, SPARSE_CENTERS, KernelMethod, Kernels
 from torchvfa.methods.kernel.dictionary import FINEST
 from torchvfa.methods.kernel.exact_posterior import Gram, covariance, posterior_weights
-from torchvfa.methods.kernel.likelihood import Tuned, as_regression, held_out_error, tune
+from torchvfa.methods.kernel.likelihood import Tuned, as_regression, best_constant, held_out_error, tune
+from torchvfa.methods.kernel.matrices import cholesky
 from torchvfa.methods.kernel.observations import Observations
-from torchvfa.methods.kernel.rollouts import cholesky
 from torchvfa.methods.kernel.sparse_posterior import SparsePosterior
 from torchvfa.methods.kernel.steps import Steps, regroup, survey
 from torchvfa.methods.kernel.tuning import TUNING_ROWS, open_parts
-from torchvfa.methods.targets import Backup
 
 _ONLINE_EXACT_ROWS = 500
 _RETURN_ROWS = 2**16
 
 
 class GPTD(KernelMethod):
-    """The posterior of a Gaussian process V, of prior mean zero, given r = H·V + noise.
+    """The posterior of a Gaussian process V, given r = H·V + noise.
 
     ``fit`` is exact on small data. ``update`` is the online sparse form: it adds rows, and centres, to whatever was
     learned before. Widths and noise that are None are tuned by marginal likelihood, in ``update`` each time that the
@@ -34,7 +33,8 @@ class GPTD(KernelMethod):
 
     Args:
         kernel, gamma, n_actions, max_centers, tolerance, model, seed: As for `KernelMethod`.
-        noise: σ². When it is tuned, so is a factor on the whole covariance, which scales `variance` but not the mean.
+        noise: σ². When it is given, the prior is the kernel itself, with mean zero. When it is tuned, so are
+            `prior_mean` and a factor on the whole covariance, which scales `variance` but not the mean.
         noise_model: "monte_carlo" for noise σ²HHᵀ, which is regression on returns. "white" for σ²I, which is biased
             unless transitions are deterministic.
         forgetting: The share of its weight that older data loses at each ``update``, for a policy that changes.
@@ -92,7 +92,7 @@ class GPTD(KernelMethod):
         else:
             observations = Observations(self._kept, self.gamma, white=self._white)
             if self._factor is None:
-                self._factor = cholesky(covariance(Gram(dictionary, dictionary.centers), observations), noise)
+                self._factor = cholesky(covariance(Gram(dictionary, dictionary.centers).dense(), observations), noise)
             explained = _whitened_norms(
                 self._factor.to(state), observations(dictionary.gram(dictionary.centers, points))
             )
@@ -102,12 +102,14 @@ class GPTD(KernelMethod):
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         stream = partial(self._stream, batches, self._evaluated_policy(policy))
         count, sample = self._survey(stream())
+        self._check_room(count if self._is_exact(count) else min(count, self._capacity), 2)
         self._tune(stream, count)
         if self._is_exact(count) and self._has_noise(sample):
             return self._solve_exactly(sample)
         self._start_sparse(sample, self._tolerance_for(float(self.settings[0]), self.dictionary, sample))
-        for chunk in regroup(stream(), CHUNK_ROWS):
-            self.posterior.add(self.dictionary, chunk, self.gamma, white=self._white, limit=self._capacity)
+        for chunk, mine in self._share.deal(regroup(stream(), CHUNK_ROWS)):
+            self._add(chunk, counted=mine)
+        self._share.add_up([self.posterior.gram, self.posterior.target], self.dictionary.centers)
         return self._solve_sparse(sample, sample if count == len(sample) else None)
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
@@ -126,8 +128,12 @@ class GPTD(KernelMethod):
         self.posterior.forget(self.forgetting)
         for chunk in regroup([steps], CHUNK_ROWS):
             self.dictionary = self.posterior.make_room(self.dictionary, chunk.point, self._capacity)
-            self.posterior.add(self.dictionary, chunk, self.gamma, white=self._white, limit=self._capacity)
+            self._add(chunk)
         return self._solve_sparse(steps, history)
+
+    def _add(self, steps: Steps, *, counted: bool = True) -> None:
+        steps = steps.centered(self.prior_mean, self.gamma)
+        self.posterior.add(self.dictionary, steps, self.gamma, white=self._white, limit=self._capacity, counted=counted)
 
     def _tune(self, stream: Callable[[], Iterable[Steps]], count: int) -> None:
         """Choose a dictionary, with no centres yet, and the settings."""
@@ -138,6 +144,9 @@ class GPTD(KernelMethod):
                 as_regression(part, self.gamma, white=self._white) for part in regroup(stream(), _RETURN_ROWS)
             )
             rows = survey(regression, TUNING_ROWS, self._generator())[1]
+            if self.noise is None:
+                self.prior_mean = best_constant(rows)
+                rows = rows.centered(self.prior_mean, 1)
             results = [
                 tune(candidate, rows, self.noise, min(self._capacity, SPARSE_CENTERS)) for candidate in candidates
             ]
@@ -150,8 +159,7 @@ class GPTD(KernelMethod):
         self.settings = self.settings.new_tensor([result.noise, result.variance if self.noise is None else 1, count])
 
     def _solve_exactly(self, steps: Steps) -> Diagnostics:
-        self._check_room(len(steps), 2)
-        observations = Observations(steps, self.gamma, white=self._white)
+        observations = Observations(steps.centered(self.prior_mean, self.gamma), self.gamma, white=self._white)
         self.dictionary = self.dictionary.blank()
         self.dictionary.centers, self.rows, self._factor = observations.points, steps.table, None
         self.posterior.reset()
@@ -176,7 +184,7 @@ class GPTD(KernelMethod):
 
     def _has_noise(self, sample: Steps) -> bool:
         """Whether σ² stands out from rounding. If not, only a dictionary can deal with states that repeat."""
-        return bool(self.settings[0] > FINEST * self.dictionary.diagonal(sample.thinned(256).point).mean())
+        return self.dictionary.resolves(float(self.settings[0]), sample.thinned(256).point)
 
     @property
     def _is_tuned(self) -> bool:
@@ -194,36 +202,6 @@ class GPTD(KernelMethod):
     def _make_room(self, state: dict[str, Any], prefix: str) -> None:
         super()._make_room(state, prefix)
         self._factor = None
-
-
-class GPSARSA(GPTD):
-    """`GPTD` on Q, which bootstraps from the action that the data took next. Under a loop, that improves the policy.
-
-    Where the data has no next action, as at a time limit, ``update`` takes the greedy one and ``fit`` the mean of all.
-    The arguments are those of `GPTD`, and ``n_actions`` is by default inferred from the data.
-    """
-
-    controls = True
-
-    def _infers_actions(self, spaces: Spaces) -> bool:
-        return True
-
-    def _evaluated_policy(self, policy: Policy | None) -> Policy | None:
-        return policy
-
-    def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
-        self.weights = self.weights.new_empty(0)
-        return super()._fit(batches, policy)
-
-    def _steps(self, data: Transitions, policy: Policy | None) -> Steps:
-        if policy is not None:
-            return super()._steps(data, policy)
-        assert data.action is not None and self.n_actions is not None
-        chosen, ends = torch.nn.functional.one_hot(data.action.roll(-1), self.n_actions).double(), ~data.continues
-        chosen[ends] = 1 / self.n_actions
-        if len(self.weights):
-            chosen[ends] = action_probabilities(self.policy, data.next_state[ends], self.n_actions)
-        return Steps.of(data, Backup.toward(data, chosen, gamma=self.gamma, lam=0))
 
 
 def _whitened_norms(factor: Tensor, columns: Tensor) -> Tensor:

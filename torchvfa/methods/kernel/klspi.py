@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from torchvfa.data import Batches, Policy, Spaces, Transitions
@@ -37,8 +36,6 @@ class KLSPI(KernelMethod):
 
     controls = True
 
-    prior_mean: Tensor
-
     def __init__(
         self,
         kernel: Kernels = None,
@@ -54,7 +51,6 @@ class KLSPI(KernelMethod):
             kernel, gamma=gamma, n_actions=n_actions, max_centers=max_centers, tolerance=tolerance, seed=seed
         )
         self.noise = None if noise is None else check_number("noise", noise, 0)
-        self.register_fitted("prior_mean")
         check_state_kernel(self, "keeps separate weights for each action")
 
     def _infers_actions(self, spaces: Spaces) -> bool:
@@ -67,7 +63,7 @@ class KLSPI(KernelMethod):
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         def uniform(state: Tensor) -> Tensor:
-            return torch.ones(len(state), len(self._actions())) / len(self._actions())
+            return state.new_ones(len(state), len(self._actions())) / len(self._actions())
 
         count, sample = self._survey(self._stream(batches, policy or uniform))
         candidates, small = self._candidates(), sample.thinned(TUNING_ROWS)
@@ -75,7 +71,7 @@ class KLSPI(KernelMethod):
         dictionary, points = candidates[choice].on_states(), state_points(sample.state)
         size = float(dictionary.diagonal(points).mean())
         noises = [size * share for share in _NOISES] if self.noise is None else [self.noise]
-        self._check_room(min(self._capacity, count), 4)
+        self._check_room(min(self._capacity, count) * len(self._actions()), 4)
         dictionary.cover(points, self._tolerance_for(noises[-1], candidates[choice], small), self._capacity)
 
         prior_mean = gloomy_value(sample.reward, ~sample.alive, self.gamma) * (self.noise is None)
@@ -86,15 +82,19 @@ class KLSPI(KernelMethod):
             return Transitions(**batch.columns() | {"reward": reward}, spaces=batch.spaces)
 
         data = centered(batches.whole()) if count == len(sample) else Batches(batches, centered)
-        lstd = LSTD(lambda state: dictionary.features(state_points(state)), gamma=self.gamma, n_actions=self.n_actions)
+        with self.device:
+            lstd = LSTD(
+                lambda state: dictionary.features(state_points(state)), gamma=self.gamma, n_actions=self.n_actions
+            )
         lstd.ridge = noises[0 if policy is None else len(noises) // 2] / count
-        diagnostics = lstd.to(self.device).fit(data, policy or uniform) | {"model/noise": lstd.ridge * count}
-        weights = lstd.weights
+        diagnostics = lstd.fit(data, policy or uniform) | {"model/noise": lstd.ridge * count}
+        weights, iteration = lstd.weights, Iteration(lstd, data, max_iterations=_MAX_ITERATIONS)
+        if self._share.size > 1:
+            iteration.refit.share_out()
         for noise in noises if policy is None else ():
             lstd.ridge = noise / count
-            iteration = Iteration(lstd, data, max_iterations=_MAX_ITERATIONS)
-            while not iteration.finished:
-                last = iteration.step()
+            iteration.restart()
+            last = iteration.run()[-1]
             if last["value/optimality_error"] >= diagnostics.get("value/optimality_error", math.inf):
                 break
             weights, diagnostics = lstd.weights, last | {"model/noise": noise}

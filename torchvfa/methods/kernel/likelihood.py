@@ -40,6 +40,12 @@ def as_regression(steps: Steps, gamma: float, *, white: bool) -> Steps:
     return rows
 
 
+def best_constant(rows: Steps) -> Tensor:
+    """The one value for all states that fits a regression's rows best. Zero if they say nothing about it."""
+    response = rows.response(1)
+    return response @ rows.reward / (response @ response).clamp_min(1e-12)
+
+
 def design(dictionary: Dictionary, rows: Steps, limit: int = TUNING_CENTERS) -> Tensor:
     """The features of a regression's rows, in a small dictionary."""
     small, features = sketch(dictionary, rows.point, limit)

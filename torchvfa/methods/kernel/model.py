@@ -10,12 +10,13 @@ from torch import Tensor
 
 from torchvfa.data import Batches, Policy, Transitions, action_probabilities
 from torchvfa.inputs import as_states, as_tensor, check_finite, check_number
-from torchvfa.methods.base import Diagnostics, DivergenceError, Model
-from torchvfa.methods.kernel.base import CHUNK_ROWS, SPARSE_CENTERS, KernelMethod, Kernels, add_gram
+from torchvfa.methods.base import Diagnostics, Model
+from torchvfa.methods.kernel.base import CHUNK_ROWS, SPARSE_CENTERS, KernelMethod, Kernels
 from torchvfa.methods.kernel.decomposition import BellmanError, look_ahead
 from torchvfa.methods.kernel.dictionary import FINEST, Dictionary
+from torchvfa.methods.kernel.matrices import Noise, solver
 from torchvfa.methods.kernel.pilot import Pilot, choose_kernel
-from torchvfa.methods.kernel.rollouts import Noise, Regressions, Rollout, safe_radius, solver
+from torchvfa.methods.kernel.rollouts import Regressions, Rollout, as_number, safe_radius
 from torchvfa.methods.kernel.steps import Steps, regroup
 from torchvfa.methods.kernel.tuning import TUNING_ROWS, Spectrum, open_parts, sketch
 from torchvfa.methods.targets import Backup, taken
@@ -74,7 +75,7 @@ class KernelModel(KernelMethod):
         if len(self.moments):
             matrix = dictionary.unwhiten(solver(self.moments[0], noise)(self.moments[1])) @ dictionary.factor.mT
         else:
-            regressions = _exact_regressions(dictionary, self._kept)
+            regressions = Regressions.exact(dictionary, self._kept)
             matrix = solver(regressions.gram, noise)(regressions.next_gram)
         shape = (-1, self.n_actions, len(matrix)) if self.n_actions else (-1, len(matrix))
         return self._at(
@@ -143,45 +144,40 @@ class KernelModel(KernelMethod):
         candidates, small = self._candidates(), sample.thinned(TUNING_ROWS)
         widths_open = any(open_parts(candidate.kernel) for candidate in candidates)
         choice = choose_kernel(candidates, small, self.gamma, self._capacity)
-        dictionary, size = candidates[choice], float(candidates[choice].diagonal(small.point).mean())
-        reward_noise, transition_noise = self._noises(dictionary, small, count)
-        numbers = [noise for noise in (reward_noise, transition_noise) if isinstance(noise, float)]
+        dictionary, coarsen = candidates[choice], False
+        noises = self._noises(dictionary, small, count)
+        least, has_matrix = min(map(as_number, noises)), any(isinstance(noise, Tensor) for noise in noises)
 
-        coarsen = False
-        if len(numbers) < 2 or (self._is_exact(count) and min(numbers) > FINEST * size):
-            sample = sample if len(numbers) == 2 else self._all_rows(stream(), count)
+        if has_matrix or (self._is_exact(count) and dictionary.resolves(least, small.point)):
+            self._check_matrices(count)
             self._check_room(count, 5)
+            sample = Steps.cat(stream()) if count > len(sample) else sample
             dictionary.centers = sample.point.clone()
-            regressions = _exact_regressions(dictionary, sample)
+            regressions = Regressions.exact(dictionary, sample)
         else:  # without a regulariser, only a dictionary can deal with states that repeat
             limit = count if self._is_exact(count) else min(self._capacity, count)
             self._check_room(limit, 10)
-            if transition_noise == 0 and self.tolerance is None:
+            if self.transition_noise == 0 and self.tolerance is None:
                 coarsen = widths_open or not _spans_cleanly(dictionary, sample.point, limit)
             if coarsen:
                 limit = Pilot(dictionary, small, self.gamma, min(limit, SPARSE_CENTERS)).best_size()
-            dictionary.cover(sample.point, tolerance := self._tolerance_for(min(numbers), dictionary, sample), limit)
-            for chunk in regroup(stream() if count > len(sample) else (), CHUNK_ROWS):  # for states that are rare
-                if len(dictionary) >= limit:
-                    break
-                dictionary.cover(chunk.point, max(tolerance, 1e-3), limit)
-            regressions = _sparse_regressions(dictionary, stream())
+            tolerance = self._tolerance_for(least, dictionary, sample)
+            _choose_centers(dictionary, sample, stream() if count > len(sample) else (), tolerance, limit)
+            regressions = Regressions.sparse(dictionary, regroup(stream(), CHUNK_ROWS), self._share)
 
-        if self.transition_noise is None:
-            rollout, transition_noise = regressions.stable(self.gamma, reward_noise, float(transition_noise))
-        else:
-            rollout = regressions.roll_out(self.gamma, reward_noise, transition_noise)
-        while coarsen and rollout.radius >= safe_radius(self.gamma) and len(dictionary) > 1:
+        safe = safe_radius(self.gamma)
+        rollout = regressions.roll_out(self.gamma, *noises, below=safe if self.transition_noise is None else None)
+        while coarsen and rollout.radius >= safe and len(dictionary) > 1:
             dictionary.truncate(len(dictionary) * 4 // 5)
             regressions = regressions.leading(len(dictionary))
-            rollout = regressions.roll_out(self.gamma, reward_noise, transition_noise)
+            rollout = regressions.roll_out(self.gamma, *noises)
         self._check_convergence(rollout)
 
         self.dictionary, self._choice = dictionary, choice
         self._adopt(rollout, regressions, sample)
-        self.noises = self.weights.new_tensor([_as_number(reward_noise), _as_number(transition_noise)])
-        noises = dict(zip(("model/reward_noise", "model/transition_noise"), self.noises.tolist(), strict=True))
-        return self._report(sample) | noises | {"model/spectral_radius": rollout.radius}
+        self.noises = self.weights.new_tensor([as_number(noises[0]), as_number(rollout.noise)])
+        used = dict(zip(("model/reward_noise", "model/transition_noise"), self.noises.tolist(), strict=True))
+        return self._report(sample) | used | {"model/spectral_radius": rollout.radius}
 
     def _noises(self, dictionary: Dictionary, sample: Steps, count: int) -> tuple[Noise, Noise]:
         tuned = 0.0, 0.0
@@ -196,26 +192,22 @@ class KernelModel(KernelMethod):
     def _as_given(self, noise: Noise | None, tuned: float) -> Noise:
         return tuned if noise is None else noise.to(self.device) if isinstance(noise, Tensor) else noise
 
-    def _all_rows(self, stream: Iterable[Steps], count: int) -> Steps:
-        """The rows that a matrix regulariser belongs to."""
+    def _check_matrices(self, count: int) -> None:
         for name in ("reward_noise", "transition_noise"):
             noise = getattr(self, name)
             if isinstance(noise, Tensor) and len(noise) != count:
                 raise ValueError(f"{name} must have a row for each of the {count} transitions, got {len(noise)}.")
             if isinstance(noise, Tensor) and (self.tolerance is not None or count > (self.max_centers or count)):
                 raise ValueError(f"{name} must be a float in the sparse form. Leave out max_centers and tolerance.")
-        return Steps.cat(stream)
 
     def _check_convergence(self, rollout: Rollout) -> None:
-        if rollout.radius < 1:
-            return
-        message = (
-            f"The rollouts of this {type(self).__name__} diverge (spectral radius {rollout.radius:.3g}), so its "
-            "weights are not their value. Use KernelModel with a larger transition_noise, or leave that at None."
-        )
-        if not rollout.weights.isfinite().all():
-            raise DivergenceError(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if rollout.radius >= 1:
+            warnings.warn(
+                f"The rollouts of this {type(self).__name__} diverge (spectral radius {rollout.radius:.3g}), so its "
+                "weights are not their value. Use KernelModel with a larger transition_noise, or leave that at None.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
     def _adopt(self, rollout: Rollout, regressions: Regressions, sample: Steps) -> None:
         weights = torch.stack([rollout.weights, rollout.reward_weights, rollout.future_weights], 1)
@@ -228,63 +220,21 @@ class KernelModel(KernelMethod):
         self.rows = sample.table
 
 
-class KLSTD(KernelModel):
-    """Kernel LSTD (Xu et al., 2005): `KernelModel` with no regulariser, w = (K − γK′)⁻¹r.
-
-    States that repeat share a centre. If K is numerically singular beyond that, the formula would only amplify noise.
-    Then, unless ``tolerance`` is given, the dictionary is cut to the size with the least held-out error, and
-    further until the model converges.
-
-    Args:
-        kernel, gamma, n_actions, max_centers, tolerance, model, seed: As for `KernelMethod`.
-    """
-
-    def __init__(
-        self,
-        kernel: Kernels = None,
-        *,
-        gamma: float,
-        n_actions: int | None = None,
-        max_centers: int | None = None,
-        tolerance: float | None = None,
-        model: Model | None = None,
-        seed: int = 0,
-    ) -> None:
-        super().__init__(
-            kernel,
-            gamma=gamma,
-            n_actions=n_actions,
-            max_centers=max_centers,
-            tolerance=tolerance,
-            model=model,
-            seed=seed,
-        )
-        self.reward_noise = self.transition_noise = 0.0
+def _choose_centers(
+    dictionary: Dictionary, sample: Steps, stream: Iterable[Steps], tolerance: float, limit: int
+) -> None:
+    """Cover the sample closely, and then, while there is room, any rare states in the stream that it missed."""
+    dictionary.cover(sample.point, tolerance, limit)
+    for chunk in regroup(stream, CHUNK_ROWS):
+        if len(dictionary) >= limit:
+            break
+        dictionary.cover(chunk.point, max(tolerance, 1e-3), limit)
 
 
 def _spans_cleanly(dictionary: Dictionary, points: Tensor, limit: int) -> bool:
     """Whether each point is either clearly independent of the others, or dependent to within rounding."""
     trial = dictionary.blank()
     return bool(trial.gaps(points, trial.cover(points, 1e-8, limit)).max() < FINEST / 2)
-
-
-def _exact_regressions(dictionary: Dictionary, steps: Steps) -> Regressions:
-    grams = steps.table.new_empty(2, len(steps), len(steps))
-    for gram, points in zip(grams, (steps.point, steps.next_point), strict=True):
-        for panel, rows in zip(gram.split(128), points.split(128), strict=True):
-            panel.copy_(dictionary.gram(rows, steps.point))
-    return Regressions(grams[0], grams[1], steps.reward)
-
-
-def _sparse_regressions(dictionary: Dictionary, stream: Iterable[Steps]) -> Regressions:
-    gram, next_gram = torch.zeros_like(dictionary.factor), torch.zeros_like(dictionary.factor)
-    reward = gram.new_zeros(len(gram))
-    for chunk in regroup(stream, CHUNK_ROWS):
-        features = dictionary.features(chunk.point)
-        add_gram(gram, features)
-        next_gram.addmm_(features.mT, dictionary.gram(chunk.next_point, dictionary.centers))
-        reward.addmv_(features.mT, chunk.reward)
-    return Regressions(gram, dictionary.whiten(next_gram), reward)
 
 
 def _check_noise(name: str, noise: Any) -> Noise | None:
@@ -296,7 +246,3 @@ def _check_noise(name: str, noise: Any) -> Noise | None:
     if matrix.shape not in ((len(matrix),), (len(matrix),) * 2):
         raise ValueError(f"{name} must be a float or have shape (n,) or (n, n), got {tuple(matrix.shape)}.")
     return check_finite(name, matrix.to_dense()).clone()
-
-
-def _as_number(noise: Noise) -> float:
-    return noise if isinstance(noise, float) else float((noise.diagonal() if noise.ndim == 2 else noise).mean())

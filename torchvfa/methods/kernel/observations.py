@@ -32,6 +32,9 @@ class Observations:
         steps, gamma: The rows and the discount.
         white: Whether the noise in r is σ²I, rather than σ²HHᵀ.
         prefix: What came before the first row in its trajectory. White noise needs none.
+
+    Attributes:
+        direct: Whether A is the identity.
     """
 
     def __init__(self, steps: Steps, gamma: float, *, white: bool, prefix: Prefix | None = None) -> None:
@@ -39,7 +42,7 @@ class Observations:
         cut = steps.alive & ~continues
         self.points = torch.cat([steps.point, steps.next_point[cut]])
         tails, end = len(self.points) - n, (cut.cumsum(0) - 1).clamp_min(0)  # `end` holds at a trajectory's last row
-        self._n, self._ended = n, not (tails or white)
+        self._n, self.direct = n, not (tails or white)
         if white:
             successor = torch.where(continues, rows + 1, n + end).clamp_max(len(self.points) - 1)
             self._spread = _sparse(rows, rows, gamma * steps.alive.double(), (n, n))
@@ -50,7 +53,7 @@ class Observations:
         if prefix is not None:
             self.target[0], reach[0] = prefix.weight * self.target[0] + prefix.offset, prefix.weight * reach[0]
         self._returns, self._reach = self.target, reach * (last == n - 1)
-        if self._ended:
+        if self.direct:
             return
         # (I + ggᵀ)^(−½) = I − c·ggᵀ for a trajectory's discounts g, with c = 1/(ω² + ω) and ω² = 1 + gᵀg.
         group, ends = end[last], torch.arange(tails, device=rows.device)
@@ -62,13 +65,13 @@ class Observations:
 
     def __call__(self, values: Tensor) -> Tensor:
         """A·values, for a matrix with a row for each point."""
-        if self._ended:
+        if self.direct:
             return values
-        return torch.addmm(values[: self._n], self._spread, self._pool @ values, alpha=-1)
+        return torch.addmm(values[: self._n], self._spread.to(values), self._pool.to(values) @ values, alpha=-1)
 
     def transposed(self, values: Tensor) -> Tensor:
         """Aᵀ·values, for a matrix with a row for each observation."""
-        if self._ended:
+        if self.direct:
             return values
         padded = torch.nn.functional.pad(values, (0, 0, 0, len(self.points) - self._n))
         return padded - self._pool.t() @ (self._spread.t() @ values)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from torchvfa.methods.kernel.dictionary import Dictionary
-from torchvfa.methods.kernel.rollouts import Regressions
+from torchvfa.methods.kernel.rollouts import Regressions, safe_radius
 from torchvfa.methods.kernel.steps import Steps
 from torchvfa.methods.kernel.tuning import TUNING_CENTERS, Spectrum, Widths, sketch, surprise
+
+_FOLDS = 8
 
 
 class Pilot:
@@ -23,25 +25,34 @@ class Pilot:
     """
 
     def __init__(self, dictionary: Dictionary, sample: Steps, gamma: float, limit: int) -> None:
-        self.dictionary, self.features = sketch(dictionary, sample.point, limit)
-        features, next_features = self.features, self.dictionary.features(sample.next_point)
+        self.dictionary, features = sketch(dictionary, sample.point, limit)
+        next_features = self.dictionary.features(sample.next_point)
         regressions = Regressions(features.mT @ features, features.mT @ next_features, sample.reward @ features)
         spectrum = Spectrum(features)
         self.reward_noise = float(spectrum.noises[spectrum.likeliest(sample.reward)])
         noise = float(features.square().sum()) / len(features) / 30
         for _ in range(3):
-            rollout, self.transition_noise = regressions.stable(gamma, self.reward_noise, noise)
-            future = gamma * next_features @ rollout.weights
+            rollout = regressions.roll_out(gamma, self.reward_noise, noise, below=safe_radius(gamma))
+            self.transition_noise, future = float(rollout.noise), next_features @ (gamma * rollout.weights)
             noise = float(spectrum.noises[spectrum.likeliest(future)])
         self.target = sample.reward + future
+        self._features, self._weights = features, rollout.weights
+        self._sides = torch.cat([features - gamma * next_features, sample.reward[:, None]], 1)  # Zᵀ·this is [A b]
 
     def best_size(self) -> int:
-        """How many of the first centres predict ``target`` best at left-out rows, with no regulariser."""
-        basis = torch.linalg.qr(self.features).Q
-        fits, leverages = (basis * (self.target @ basis)).cumsum(1), basis.square().cumsum(1)
-        errors = (self.target[:, None] - fits) / (1 - leverages).clamp_min(1e-12)
-        errors = errors.square().sum(0).where(leverages.amax(0) < 1 - 1e-9, torch.inf)
-        return int(errors.argmin()) + 1
+        """With how many of the first centres LSTD, unregularised, comes closest to this model's V at held-out rows."""
+        m = len(self.dictionary)
+        sizes = sorted({round(m ** (power / 32)) for power in range(33)})
+        folds = self._features.tensor_split(_FOLDS)
+        systems = torch.stack([z.mT @ rest for z, rest in zip(folds, self._sides.tensor_split(_FOLDS), strict=True)])
+        errors = systems.new_zeros(len(sizes))
+        low, high = (self._features @ self._weights).aminmax()  # so that a stray row or two cannot decide
+        for features, system in zip(folds, systems.sum(0) - systems, strict=True):
+            values = features @ self._weights
+            for index, size in enumerate(sizes):
+                solution = torch.linalg.solve_ex(system[:size, :size], system[:size, -1]).result
+                errors[index] += ((features[:, :size] @ solution).clamp(low, high) - values).square().sum()
+        return sizes[int(errors.nan_to_num(torch.inf).argmin())]
 
 
 def held_out_loss(dictionary: Dictionary, sample: Steps, target: Tensor, limit: int) -> float:

@@ -1,18 +1,18 @@
 """The value of a linear model of rewards and transitions, and whether its rollouts converge."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchvfa.methods.base import DivergenceError
-
-Noise = float | Tensor
-
-_DIRECT_SIZE = 32
-_MAX_KRYLOV = 256
+from torchvfa.methods.kernel.dictionary import Dictionary
+from torchvfa.methods.kernel.matrices import Noise, Operator, add_gram, regularized, solver, spectral_radius
+from torchvfa.methods.kernel.shares import Share
+from torchvfa.methods.kernel.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,14 @@ class Rollout:
         reward_weights: The predicted reward.
         future_weights: The predicted γ·V(s′).
         radius: The spectral radius of one discounted step. The rollouts sum to w only if it is below 1.
+        noise: The Σ_P that was used.
     """
 
     weights: Tensor
     reward_weights: Tensor
     future_weights: Tensor
     radius: float
+    noise: Noise
 
 
 @dataclass(frozen=True)
@@ -40,28 +42,67 @@ class Regressions:
     next_gram: Tensor
     reward: Tensor
 
+    @classmethod
+    def exact(cls, dictionary: Dictionary, steps: Steps) -> Self:
+        """With a centre at every row."""
+        grams = steps.table.new_empty(2, len(steps), len(steps))
+        for gram, points in zip(grams, (steps.point, steps.next_point), strict=True):
+            for panel, rows in zip(gram.split(128), points.split(128), strict=True):
+                panel.copy_(dictionary.gram(rows, steps.point))
+        return cls(grams[0], grams[1], steps.reward)
+
+    @classmethod
+    def sparse(cls, dictionary: Dictionary, chunks: Iterable[Steps], share: Share) -> Self:
+        """On the dictionary's features."""
+        gram, next_gram = torch.zeros_like(dictionary.factor), torch.zeros_like(dictionary.factor)
+        reward = gram.new_zeros(len(gram))
+        for chunk, mine in share.deal(chunks):
+            if mine:
+                features = dictionary.features(chunk.point)
+                add_gram(gram, features)
+                next_gram.addmm_(features.mT, dictionary.gram(chunk.next_point, dictionary.centers))
+                reward.addmv_(features.mT, chunk.reward)
+        share.add_up([gram, next_gram, reward], dictionary.centers)
+        return cls(gram, dictionary.whiten(next_gram), reward)
+
     def leading(self, size: int) -> "Regressions":
         """The same on the first ``size`` features."""
         return Regressions(self.gram[:size, :size], self.next_gram[:size, :size], self.reward[:size])
 
-    def roll_out(self, gamma: float, reward_noise: Noise, transition_noise: Noise) -> Rollout:
-        """w = [I − γ(K + Σ_P)⁻¹K′]⁻¹(K + Σ_R)⁻¹r."""
-        solve = solver(self.gram, reward_noise)
-        reward_weights = solve(self.reward)
-        if isinstance(reward_noise, Tensor) or isinstance(transition_noise, Tensor) or reward_noise != transition_noise:
-            solve = solver(self.gram, transition_noise)
-        radius = spectral_radius(lambda values: gamma * (self.next_gram @ solve(values)), self.reward)
-        matrix = regularized(self.gram, transition_noise).sub_(self.next_gram, alpha=gamma)
-        future = torch.linalg.solve_ex(matrix, gamma * (self.next_gram @ reward_weights)).result
-        radius = radius if future.isfinite().all() else math.inf
-        return Rollout(reward_weights + future, reward_weights, future, radius)
+    def roll_out(
+        self, gamma: float, reward_noise: Noise | None, noise: Noise, *, below: float | None = None
+    ) -> Rollout:
+        """w = [I − γ(K + Σ_P)⁻¹K′]⁻¹(K + Σ_R)⁻¹r.
 
-    def stable(self, gamma: float, reward_noise: Noise, transition_noise: float) -> tuple[Rollout, float]:
-        """The rollout, and ``transition_noise`` raised as far as it takes for that to converge with room to spare."""
-        while (rollout := self.roll_out(gamma, reward_noise, transition_noise)).radius >= safe_radius(gamma):
-            if math.isinf(transition_noise := 3 * transition_noise):
-                raise DivergenceError("The model's rollouts overflow at any regulariser. Rescale the rewards.")
-        return rollout, transition_noise
+        Args:
+            gamma, reward_noise, noise: γ, Σ_R and Σ_P. A Σ_R of None follows Σ_P.
+            below: Triple Σ_P until the spectral radius is less than this.
+        """
+        while True:
+            solve = solver(self.gram, noise)
+            radius = self._radius(gamma, solve)
+            if below is None or radius < below:
+                break
+            noise = 3 * noise
+            if not 0 < as_number(noise) < math.inf:
+                raise DivergenceError("The model's rollouts diverge at any regulariser. Rescale the kernel.")
+        if reward_noise is not None and (
+            isinstance(noise, Tensor) or isinstance(reward_noise, Tensor) or reward_noise != noise
+        ):
+            solve = solver(self.gram, reward_noise)
+        reward_weights = solve(self.reward)
+        del solve  # frees a factor before the next one is made
+        matrix = regularized(self.gram, noise).sub_(self.next_gram, alpha=gamma)
+        future = torch.linalg.solve_ex(matrix, gamma * (self.next_gram @ reward_weights)).result
+        if not future.isfinite().all():
+            raise DivergenceError(
+                f"The model's rollouts diverge (spectral radius {radius:.3g}), and it has no finite value. "
+                "Lower gamma, or use KernelModel with transition_noise at None."
+            )
+        return Rollout(reward_weights + future, reward_weights, future, radius, noise)
+
+    def _radius(self, gamma: float, solve: Operator) -> float:
+        return spectral_radius(lambda values: gamma * (self.next_gram @ solve(values)), self.reward)
 
 
 def safe_radius(gamma: float) -> float:
@@ -69,65 +110,6 @@ def safe_radius(gamma: float) -> float:
     return min((1 + gamma) / 2, 1 - 1e-9)
 
 
-def regularized(gram: Tensor, noise: Noise) -> Tensor:
-    """K + Σ in a new tensor, where Σ is a number times I, a diagonal or a matrix."""
-    if isinstance(noise, Tensor) and noise.ndim == 2:
-        return gram + noise
-    matrix = gram.clone()
-    matrix.diagonal().add_(noise)
-    return matrix
-
-
-def cholesky(gram: Tensor, noise: float) -> Tensor:
-    """The lower Cholesky factor of K + noise·I."""
-    factor, failed = torch.linalg.cholesky_ex(regularized(gram, noise).mT)
-    if failed:
-        raise ValueError(
-            f"The kernel matrix plus {noise:g}·I is not positive definite. Either the kernel is not positive "
-            "semi-definite, or states repeat and the regulariser is too small for that."
-        )
-    return factor
-
-
-def solver(gram: Tensor, noise: Noise) -> Callable[[Tensor], Tensor]:
-    """The function that applies (K + Σ)⁻¹ to a vector or a matrix."""
-    if isinstance(noise, Tensor):  # not necessarily symmetric
-        factor, pivots, failed = torch.linalg.lu_factor_ex(regularized(gram, noise))
-        pivot_sizes = factor.diagonal().abs()
-        if failed or pivot_sizes.min() < 1e-14 * pivot_sizes.max():
-            raise ValueError("The kernel matrix plus the regulariser is singular. Add a small number to its diagonal.")
-        return lambda b: torch.linalg.lu_solve(factor, pivots, b.reshape(len(b), -1)).reshape(b.shape)
-    factor = cholesky(gram, noise)
-
-    def solve(b: Tensor) -> Tensor:  # torch.cholesky_solve would copy the factor in each call
-        half = torch.linalg.solve_triangular(factor, b if b.ndim == 2 else b[:, None], upper=False)
-        return torch.linalg.solve_triangular(factor.mT, half, upper=True).reshape(b.shape)
-
-    return solve
-
-
-def spectral_radius(step: Callable[[Tensor], Tensor], like: Tensor) -> float:
-    """The largest modulus among the eigenvalues of a linear map of vectors shaped ``like``, by Arnoldi's method.
-
-    It stops once the leading Ritz value is good to 1e-8, or to 2% of its distance from 1.
-    """
-    size = min(len(like), _MAX_KRYLOV)
-    basis, projected = like.new_zeros(size + 1, len(like)), like.new_zeros(size + 1, size)
-    vector = torch.rand(len(like), generator=torch.Generator().manual_seed(0), dtype=torch.float64).to(like)
-    radius, look = 0.0, _DIRECT_SIZE
-    basis[0] = vector / vector.norm()
-    for k in range(1, size + 1):
-        vector = step(basis[k - 1])
-        for _ in range(2):
-            overlap = basis[:k] @ vector
-            projected[:k, k - 1] += overlap
-            vector = torch.addmv(vector, basis[:k].mT, overlap, alpha=-1)
-        norm = float(vector.norm())
-        if k in (look, size) or norm < 1e-12:
-            values, vectors = torch.linalg.eig(projected[:k, :k])
-            leader = int(values.abs().argmax())
-            radius, look = float(values[leader].abs()), 2 * look
-            if norm * float(vectors[-1, leader].abs()) < max(0.02 * abs(1 - radius), 1e-8):
-                break
-        projected[k, k - 1], basis[k] = norm, vector / norm
-    return radius
+def as_number(noise: Noise) -> float:
+    """A regulariser's mean diagonal."""
+    return float((noise.diagonal() if noise.ndim == 2 else noise).mean()) if isinstance(noise, Tensor) else noise

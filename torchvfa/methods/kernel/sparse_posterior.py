@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchvfa.methods.kernel.base import add_gram
 from torchvfa.methods.kernel.dictionary import Dictionary
+from torchvfa.methods.kernel.matrices import add_gram, cholesky, cholesky_solver
 from torchvfa.methods.kernel.observations import Observations, Prefix
-from torchvfa.methods.kernel.rollouts import cholesky
 from torchvfa.methods.kernel.steps import Steps
 from torchvfa.parts import FittedModule
 
@@ -37,8 +36,15 @@ class SparsePosterior(FittedModule):
         self.awaited = self.prefix = self.gram.new_empty(0)
         self.tolerance = self.gram.new_tensor([] if tolerance is None else tolerance)
 
-    def add(self, dictionary: Dictionary, steps: Steps, gamma: float, *, white: bool, limit: int) -> None:
-        """Take in rows, and let ``dictionary`` grow to cover them. A trajectory may go on from the call before."""
+    def add(
+        self, dictionary: Dictionary, steps: Steps, gamma: float, *, white: bool, limit: int, counted: bool
+    ) -> None:
+        """Take in rows, and let ``dictionary`` grow to cover them. A trajectory may go on from the call before.
+
+        Rows that are not ``counted`` are another process's to sum. This one only keeps in step with it.
+        """
+        if not counted and len(dictionary) >= limit and len(ends := (white | ~steps.continues).nonzero()) > 1:
+            steps, self.awaited = steps[int(ends[-2]) + 1 :], self.gram.new_empty(0)  # only the last trajectory matters
         prefix = None
         if not white and torch.equal(self.awaited, steps.point[0]):
             prefix = Prefix(self.prefix[2:], self.prefix[0], self.prefix[1])
@@ -48,9 +54,10 @@ class SparsePosterior(FittedModule):
             self.gram, self.target = pad(self.gram, (0, added, 0, added)), pad(self.target, (0, added))
         if prefix is not None:
             features[0] = pad(prefix.features, (0, len(dictionary) - len(prefix.features)))
-        observed = observations(features)
-        add_gram(self.gram, observed)
-        self.target.addmv_(observed.mT, observations.target)
+        if counted:
+            observed = observations(features)
+            add_gram(self.gram, observed)
+            self.target.addmv_(observed.mT, observations.target)
         self.awaited = self.prefix = self.gram.new_empty(0)
         if not white and steps.goes_on[-1] and steps[-1:].alive:
             summary = observations.summary(features)
@@ -85,4 +92,4 @@ class SparsePosterior(FittedModule):
 
     def mean(self, noise: float) -> Tensor:
         """The posterior mean of θ."""
-        return torch.cholesky_solve(self.target[:, None], self.precision_factor(noise))[:, 0]
+        return cholesky_solver(self.precision_factor(noise))(self.target)

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchvfa.data import Transitions
+from torchvfa.data import Batches, Transitions
 from torchvfa.functional import discounted_sums
 from torchvfa.methods.targets import Backup
 
@@ -94,6 +94,18 @@ class Steps:
         discount = self.alive[last] * gamma ** remaining.double()
         return discounted_sums(self.reward, gamma * continues.double()), last, discount
 
+    def centered(self, mean: Tensor, gamma: float) -> Self:
+        """The rows whose values are these rows' less ``mean``."""
+        if not mean:
+            return self
+        rows = type(self)(self.table.clone(), self.state_size)
+        rows.reward.sub_(mean * self.response(gamma))
+        return rows
+
+    def response(self, gamma: float) -> Tensor:
+        """The rewards under which every value would be 1."""
+        return (self.point - gamma * self.next_point)[:, self.state_size :].sum(1)
+
     def thinned(self, size: int) -> Self:
         """At most ``size`` of the rows."""
         return self[spread_rows(len(self), size, self.table.device)]
@@ -105,6 +117,19 @@ def spread_rows(n: int, size: int, device: torch.device) -> Tensor | slice:
         return slice(None)
     places = torch.arange(size, device=device, dtype=torch.float64)
     return ((places + (places * 0.618034).frac()) * (n / size)).long().unique()
+
+
+def spread_sample(batches: Batches, size: int) -> Transitions:
+    """The `spread_rows` of a stream, in two passes."""
+    parts, start = [], 0
+    rows = spread_rows(sum(map(len, batches)), size, torch.device("cpu"))
+    if isinstance(rows, slice):
+        return batches.whole()
+    for batch in batches:
+        mine = rows[(start <= rows) & (rows < start + len(batch))] - start
+        parts += [batch[mine.to(batch.state.device)]] if len(mine) else []
+        start += len(batch)
+    return Transitions.cat(parts)
 
 
 def state_points(state: Tensor) -> Tensor:
@@ -129,10 +154,10 @@ def regroup(stream: Iterable[Steps], size: int) -> Iterator[Steps]:
 def survey(stream: Iterable[Steps], size: int, generator: torch.Generator) -> tuple[int, Steps]:
     """The number of rows, and a uniform sample of up to ``size`` of them, in their order."""
     parts: list[Steps] = []
-    count, keys = 0, torch.empty(0, dtype=torch.float64)
-    for steps in stream:
+    count, keys = 0, torch.empty(0, dtype=torch.float64, device="cpu")
+    for steps in regroup(stream, 8 * size):
         count, parts = count + len(steps), [*parts, steps]
-        keys = torch.cat([keys, torch.rand(len(steps), dtype=torch.float64, generator=generator)])
+        keys = torch.cat([keys, torch.rand(len(steps), dtype=torch.float64, generator=generator, device="cpu")])
         if len(keys) > size:
             kept = keys.topk(size, sorted=False).indices.sort().values
             parts, keys = [Steps.cat(parts)[kept]], keys[kept]

@@ -27,7 +27,9 @@ class Spectrum:
         values, vectors = torch.linalg.eigh(features.mT @ features)
         self._values, self._rotated = values.clamp_min(0), features @ vectors
         size = float(self._values.sum()) / len(features) or 1.0
-        self.noises = size * torch.logspace(-6, 3, 37).to(features) if noises is None else noises
+        self.noises = (
+            size * torch.logspace(-6, 3, 37, dtype=features.dtype, device=features.device) if noises is None else noises
+        )
         self._gains = 1 / (self._values[:, None] + self.noises.clamp_min(1e-9 * size))
 
     def left_out_errors(self, target: Tensor) -> Tensor:
@@ -43,7 +45,8 @@ class Spectrum:
         n, size = len(target), min(max(len(target) // 16, 1), 64)
         rows = torch.cat([self._rotated * self._gains[:, index].sqrt(), self._residuals(target)[:, index, None]], 1)
         blocks = torch.nn.functional.pad(rows, (0, 0, 0, -n % size)).view(-1, size, rows.shape[1])
-        unexplained = (1 + 1e-12) * torch.eye(size).to(rows) - blocks[..., :-1] @ blocks[..., :-1].mT
+        unexplained = -(blocks[..., :-1] @ blocks[..., :-1].mT)
+        unexplained.diagonal(0, 1, 2).add_(1 + 1e-12)
         return torch.linalg.solve(unexplained, blocks[..., -1:]).flatten()[:n]
 
     def evidence(self, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,8 +90,9 @@ class Widths:
         self._spread = state.std(0, correction=0).where(varies, math.inf)
         self._coordinates = varies.nonzero()[:, 0].tolist()
         # Several open parts start at different scales, or they would be copies of each other.
-        first = math.log2(start or math.sqrt(max(len(self._coordinates), 2) / 8)) - 2 * torch.arange(len(self.parts))
-        self._set(first[:, None].to(state).expand(-1, state.shape[1]))
+        first = math.log2(start or math.sqrt(max(len(self._coordinates), 2) / 8))
+        powers = state.new_tensor([first - 2 * part for part in range(len(self.parts))])
+        self._set(powers[:, None].expand(-1, state.shape[1]))
 
     def search(self, loss: Callable[[], float]) -> bool:
         """Move to a local minimum of ``loss``, a negative log likelihood that reads the kernel. True if they moved."""
@@ -113,7 +117,7 @@ class Widths:
 
     def _directions(self) -> list[Tensor]:
         """All widths together, then each part's, then each coordinate's."""
-        parts, axes = (torch.eye(size).to(self._powers) for size in self._powers.shape)
+        parts, axes = (self._powers.new_ones(size).diag() for size in self._powers.shape)
         directions = [torch.ones_like(self._powers)]
         if len(parts) > 1:
             directions += [part[:, None] * directions[0] for part in parts]

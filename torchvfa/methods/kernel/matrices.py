@@ -1,0 +1,106 @@
+"""The dense linear algebra of kernel matrices."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Noise = float | Tensor
+Operator = Callable[[Tensor], Tensor]
+
+_BLOCK = 192
+_DIRECT_SIZE = 32
+_MAX_KRYLOV = 256
+
+
+def add_gram(total: Tensor, features: Tensor) -> Tensor:
+    """total += featuresᵀ·features, computing little more than one triangle of it."""
+    for start in range(0, len(total), _BLOCK):
+        end = start + _BLOCK
+        panel = features[:, start:end].mT @ features[:, start:]
+        total[start:end, start:] += panel
+        total[end:, start:end] += panel[:, _BLOCK:].mT
+    return total
+
+
+def regularized(gram: Tensor, noise: Noise) -> Tensor:
+    """K + Σ in a new tensor, where Σ is a number times I, a diagonal or a matrix."""
+    if isinstance(noise, Tensor) and noise.ndim == 2:
+        return gram + noise
+    matrix = gram.clone()
+    matrix.diagonal().add_(noise)
+    return matrix
+
+
+def factorize(matrix: Tensor) -> bool:
+    """Overwrite a lower triangle with its Cholesky factor, and return whether it has one.
+
+    Nearly all of the work is in matrix products, which run faster than LAPACK's factorisation and copy nothing.
+    """
+    for start in range(0, len(matrix), _BLOCK):
+        end = start + _BLOCK
+        panel = matrix[start:, start:end].addmm_(matrix[start:, :start], matrix[start:end, :start].mT, alpha=-1)
+        corner, failed = torch.linalg.cholesky_ex(panel[:_BLOCK])
+        if failed:
+            return False
+        panel[:_BLOCK] = corner
+        panel[_BLOCK:] = torch.linalg.solve_triangular(corner, panel[_BLOCK:].mT, upper=False).mT
+    return True
+
+
+def cholesky(gram: Tensor, noise: float) -> Tensor:
+    """A matrix whose lower triangle is the Cholesky factor of K + noise·I."""
+    if not factorize(factor := regularized(gram, noise)):
+        raise ValueError(
+            f"The kernel matrix plus {noise:g}·I is not positive definite. Either the kernel is not positive "
+            "semi-definite, or states repeat and the regulariser is too small for that."
+        )
+    return factor
+
+
+def cholesky_solver(factor: Tensor) -> Operator:
+    """The function that applies (LLᵀ)⁻¹ to a vector or a matrix. torch's own would copy L in each call."""
+
+    def solve(b: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(factor, (b if b.ndim == 2 else b[:, None]).to(factor), upper=False)
+        return torch.linalg.solve_triangular(factor.mT, half, upper=True).reshape(b.shape).to(b)
+
+    return solve
+
+
+def solver(gram: Tensor, noise: Noise) -> Operator:
+    """The function that applies (K + Σ)⁻¹ to a vector or a matrix."""
+    if not isinstance(noise, Tensor):
+        return cholesky_solver(cholesky(gram, noise))
+    factor, pivots, failed = torch.linalg.lu_factor_ex(regularized(gram, noise))  # Σ need not be symmetric
+    pivot_sizes = factor.diagonal().abs()
+    if failed or pivot_sizes.min() < 1e-14 * pivot_sizes.max():
+        raise ValueError("The kernel matrix plus the regulariser is singular. Add a small number to its diagonal.")
+    return lambda b: torch.linalg.lu_solve(factor, pivots, b.reshape(len(b), -1)).reshape(b.shape)
+
+
+def spectral_radius(step: Operator, like: Tensor) -> float:
+    """The largest modulus among the eigenvalues of a linear map of vectors shaped ``like``, by Arnoldi's method.
+
+    It stops once the leading Ritz value is good to 1e-8, or to 2% of its distance from 1.
+    """
+    size = min(len(like), _MAX_KRYLOV)
+    basis, projected = like.new_zeros(size + 1, len(like)), like.new_zeros(size + 1, size)
+    vector = torch.rand(len(like), generator=torch.Generator().manual_seed(0), device="cpu").to(like)
+    radius, look = 0.0, _DIRECT_SIZE
+    basis[0] = vector / vector.norm()
+    for k in range(1, size + 1):
+        vector = step(basis[k - 1])
+        for _ in range(2):
+            overlap = basis[:k] @ vector
+            projected[:k, k - 1] += overlap
+            vector = torch.addmv(vector, basis[:k].mT, overlap, alpha=-1)
+        norm = float(vector.norm())
+        if k in (look, size) or norm < 1e-12:
+            values, vectors = torch.linalg.eig(projected[:k, :k])
+            leader = int(values.abs().argmax())
+            radius, look = float(values[leader].abs()), 2 * look
+            if norm * float(vectors[-1, leader].abs()) < max(0.02 * abs(1 - radius), 1e-8):
+                break
+        projected[k, k - 1], basis[k] = norm, vector / norm
+    return radius
