@@ -1,37 +1,25 @@
-"""Time the kernel methods against scikit-learn, GPyTorch and their own bare matrix products.
+"""Time the kernel methods against scikit-learn and GPyTorch.
 
-python scripts/benchmark_kernels.py exact | sparse | million | million-model
+python scripts/benchmark_kernels.py exact | tuned | sparse
 """
 
 import argparse
-import resource
-import time
 from collections.abc import Callable
+from functools import partial
 
+import gpytorch
 import torch
+from kernel_walks import GAMMA, NOISE, episodes
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from timing import print_table, race
 from torch import Tensor
 
 from torchvfa import Transitions
-from torchvfa.functional import discounted_sums
 from torchvfa.methods import GPTD, KernelModel
-from torchvfa.methods.kernel.base import CHUNK_ROWS
+from torchvfa.methods.targets import root_mean_square
 from torchvfa.nn import GaussianKernel
 
-GAMMA, NOISE, LENGTH = 0.9, 0.1, 20
 Predictor = Callable[[Tensor], Tensor]
-
-
-def episodes(n: int, d: int, seed: int) -> tuple[Transitions, Tensor]:
-    """Terminating walks with a standard normal state, and their returns."""
-    generator = torch.Generator().manual_seed(seed)
-    path = torch.randn(n // LENGTH, LENGTH + 1, d, generator=generator, dtype=torch.float64)
-    for t in range(LENGTH):
-        path[:, t + 1] = 0.9 * path[:, t] + 0.19**0.5 * path[:, t + 1]
-    state, next_state = path[:, :-1].flatten(0, 1), path[:, 1:].flatten(0, 1)
-    reward, terminated = 0.1 * (state[:, 0].sin() + state[:, -1].cos()), torch.arange(n) % LENGTH == LENGTH - 1
-    data = Transitions(state=state, next_state=next_state, reward=reward, terminated=terminated)
-    return data, discounted_sums(reward, data.discount(GAMMA))
 
 
 def ours(data: Transitions, width: float) -> Predictor:
@@ -41,15 +29,11 @@ def ours(data: Transitions, width: float) -> Predictor:
 
 
 def scikit_learn(state: Tensor, returns: Tensor, width: float) -> Predictor:
-    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
-
     fitted = GaussianProcessRegressor(kernels.RBF(width), alpha=NOISE, optimizer=None).fit(state, returns)
     return lambda at: torch.from_numpy(fitted.predict(at))
 
 
 def gpytorch_exact(state: Tensor, returns: Tensor, width: float, tolerance: float) -> Predictor:
-    import gpytorch
-
     class Model(gpytorch.models.ExactGP):
         def __init__(self) -> None:
             super().__init__(state, returns, gpytorch.likelihoods.GaussianLikelihood())
@@ -85,13 +69,31 @@ def contest(n: int, d: int, width: float, tolerance: float, rounds: int) -> tupl
 
 def exact() -> None:
     def row(n: int, d: int, width: float) -> list[object]:
-        seconds, means = contest(n, d, width, 1e-6, 4)
+        seconds, means = contest(n, d, width, 1e-4, 5)
         gaps = [float((means[name] - means["scikit-learn"]).abs().max()) for name in ("torchvfa", "GPyTorch")]
         return [n, d, width, *seconds.values(), seconds["scikit-learn"] / seconds["torchvfa"], *gaps]
 
     header = ["rows", "d", "width", "torchvfa s", "scikit-learn s", "GPyTorch s", "speed-up", "gap", "GPyTorch's gap"]
     cases = [(4000, 2, 0.5), (4000, 4, 1.0), (4000, 10, 2.0), (1000, 2, 0.5), (200, 2, 0.5)]
     print_table(header, (row(*case) for case in cases))
+
+
+def tuned() -> None:
+    def row(n: int, d: int) -> list[object]:
+        (data, returns), (held, truth) = episodes(n, d, 0), episodes(2000, d, 1)
+        method, model = GPTD(gamma=GAMMA), KernelModel(gamma=GAMMA)
+        kernel = kernels.ConstantKernel() * kernels.RBF([1.0] * d) + kernels.WhiteKernel()
+        peer = GaussianProcessRegressor(kernel, normalize_y=True)
+        rivals = {"GPTD": partial(method.fit, data), "KernelModel": partial(model.fit, data)}
+        if n <= 1000:
+            rivals["scikit-learn"] = partial(peer.fit, data.state, returns)
+        seconds, cells = race(rivals, rounds=3, budget=1), []
+        for name, predict in zip(seconds, (method, model, peer.predict), strict=False):
+            cells += [seconds[name], root_mean_square(torch.as_tensor(predict(held.state)) - truth)]
+        return [n, d, *cells, *[""] * (6 - len(cells))]
+
+    header = ["rows", "d", "GPTD s", "error", "KernelModel s", "error", "scikit-learn s", "error"]
+    print_table(header, (row(*case) for case in [(200, 2), (1000, 4), (4000, 4), (40_000, 4)]))
 
 
 def sparse() -> None:
@@ -101,29 +103,8 @@ def sparse() -> None:
     print_table(["20,000 rows", "seconds", "held-out RMS error"], rows)
 
 
-def million(method: GPTD | KernelModel, products: int, n: int = 1_000_000) -> None:
-    data, start = episodes(n, 6, 0)[0], time.perf_counter()
-    centers = int(method.fit(data)["basis/n_active"])
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    features = torch.rand(CHUNK_ROWS, centers, dtype=torch.float64)
-    total, repeats = features.mT @ features, 25
-    batch = race({"bare": lambda: [total.addmm_(features.mT, features) for _ in range(repeats)]}, rounds=3)["bare"]
-    bare = batch / repeats * products * n / CHUNK_ROWS
-    header = ["method", "centres", "seconds", "bare products s", "ratio", "peak GB"]
-    print_table(header, [[type(method).__name__, centers, seconds, bare, seconds / bare, peak]])
-
-
 if __name__ == "__main__":
-    kernel = GaussianKernel(1.5)
-    sections = {
-        "exact": exact,
-        "sparse": sparse,
-        "million": lambda: million(GPTD(kernel, gamma=GAMMA, noise=NOISE), 1),
-        "million-model": lambda: million(
-            KernelModel(kernel, gamma=GAMMA, reward_noise=NOISE, transition_noise=NOISE), 2
-        ),
-    }
+    sections = {"exact": exact, "tuned": tuned, "sparse": sparse}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)
-    torch.set_num_threads(2)
     sections[parser.parse_args().section]()

@@ -1,13 +1,13 @@
 """The kernel methods' experiments: error maps and tuning on two rooms, and control.
 
-python scripts/kernel_experiments.py maps | tuning | gprl | klspi
+python scripts/kernel_experiments.py maps | tuning | gprl | klspi | prediction | control
 """
 
 import argparse
 import itertools
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -19,7 +19,8 @@ from torch import Tensor
 from torchvfa import Transitions, collect
 from torchvfa.data import Policy, evaluate
 from torchvfa.envs import collect_uniform, two_rooms_model, two_rooms_policy, two_rooms_values
-from torchvfa.methods import GPRL, KLSPI, KernelModel
+from torchvfa.functional import discounted_sums
+from torchvfa.methods import GPRL, GPTD, KLSPI, KLSTD, KernelModel
 from torchvfa.methods.targets import root_mean_square
 from torchvfa.nn import GaussianKernel
 
@@ -121,8 +122,48 @@ def klspi() -> None:
     print_table(["random transitions", "balanced for 3,000 steps", "centres"], map(row, (500, 2000)))
 
 
+def prediction() -> None:
+    def row(env: str, name: str, policy: Policy | None, gamma: float) -> list[object]:
+        data, held = collect(env, policy, steps=1500, seed=0), collect(env, policy, steps=4000, seed=1)
+        carry = gamma * held.continues.double()
+        whole = discounted_sums((~held.continues & ~held.terminated).double(), carry) < 0.02  # little was cut off
+        state, returns, errors = held.state[whole], discounted_sums(held.reward, carry)[whole], []
+        for method in (KernelModel(gamma=gamma), KLSTD(gamma=gamma), GPTD(gamma=gamma)):
+            method.fit(data)
+            errors.append(root_mean_square((method(state) - returns) / returns.std()))
+        return [env, name, gamma, *errors]
+
+    cases = [
+        ("MountainCar-v0", "push with the velocity", lambda state: 2 * (state[:, 1] >= 0), 0.99),
+        ("Pendulum-v1", "push with the velocity", lambda state: 4 * (state[:, 2] > 0), 0.9),
+        ("Acrobot-v1", "push against the velocity", lambda state: 2 * (state[:, 4] < 0), 0.98),
+        ("CartPole-v1", "random", None, 0.95),
+    ]
+    print_table(["task", "policy", "γ", "KernelModel", "KLSTD", "GPTD"], (row(*case) for case in cases))
+
+
+def control() -> None:
+    def row(env: str, gather: Callable[..., Transitions], gamma: float) -> list[object]:
+        cells: list[object] = [env, gather.__name__, gamma]
+        for kind, steps in ((GPRL, 500), (KLSPI, 2000)):
+            returns = []
+            for seed in range(3):
+                method = kind(gamma=gamma)
+                method.fit(gather(env, steps=steps, seed=seed))
+                returns.append(evaluate(method, env, episodes=3).mean())
+            cells.append(", ".join(f"{each:.0f}" for each in returns))
+        return cells
+
+    cases = [
+        ("CartPole-v1", collect, 0.95),
+        ("Pendulum-v1", collect, 0.95),
+        ("torchvfa/PuddleWorld-v0", collect_uniform, 0.98),
+    ]
+    print_table(["task", "data", "γ", "GPRL, 500 rows", "KLSPI, 2,000 rows"], (row(*case) for case in cases))
+
+
 if __name__ == "__main__":
-    sections = {"maps": maps, "tuning": tuning, "gprl": gprl, "klspi": klspi}
+    sections = {section.__name__: section for section in (maps, tuning, gprl, klspi, prediction, control)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)
     sections[parser.parse_args().section]()

@@ -1,0 +1,117 @@
+"""Time and peak memory of the kernel methods on much data.
+
+python scripts/benchmark_kernel_scale.py million-gptd | million-model | tenfold | ranks
+"""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from kernel_walks import GAMMA, NOISE, episodes
+from timing import print_table, race
+from torch import Tensor
+
+from torchvfa import Transitions
+from torchvfa.methods import GPRL, GPTD, KLSPI, KLSTD, KernelModel
+from torchvfa.methods.kernel.base import CHUNK_ROWS, KernelMethod
+from torchvfa.nn import GaussianKernel
+
+SHARD_ROWS = 10_000
+KERNEL = GaussianKernel(1.5)
+METHODS: dict[str, Callable[..., KernelMethod]] = {
+    "GPTD": partial(GPTD, KERNEL, gamma=GAMMA, noise=NOISE),
+    "KernelModel": partial(KernelModel, KERNEL, gamma=GAMMA, reward_noise=NOISE, transition_noise=NOISE),
+    "KLSTD": partial(KLSTD, KERNEL, gamma=GAMMA),
+    "KLSPI": partial(KLSPI, KERNEL, gamma=GAMMA, noise=NOISE),
+    "GPRL": partial(GPRL, gamma=GAMMA),
+}
+
+
+class Stream:
+    """Walks in six dimensions, made a shard at a time. The action is whether the first coordinate rose."""
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    def __iter__(self) -> Iterator[Transitions]:
+        for seed in range(self.n // SHARD_ROWS):
+            data = episodes(SHARD_ROWS, 6, seed)[0]
+            yield Transitions(**data.columns(), action=data.next_state[:, 0] > data.state[:, 0])
+
+
+def in_processes(function: Callable[..., Any], *calls: tuple[Any, ...]) -> list[Any]:
+    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("fork")) as pool:
+        return [future.result() for future in [pool.submit(function, *call) for call in calls]]
+
+
+def peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def million(name: str, products: int, n: int = 1_000_000) -> None:
+    data, start = episodes(n, 6, 0)[0], time.perf_counter()
+    centers = int(METHODS[name]().fit(data)["basis/n_active"])
+    seconds, peak = time.perf_counter() - start, peak_gigabytes()
+    features = torch.rand(CHUNK_ROWS, centers, dtype=torch.float64)
+    total, repeats = features.mT @ features, 15
+    batch = race({"bare": lambda: [total.addmm_(features.mT, features) for _ in range(repeats)]}, rounds=3)["bare"]
+    bare = batch / repeats * products * n / CHUNK_ROWS
+    header = ["method", "centres", "seconds", "bare products s", "ratio", "peak GB"]
+    print_table(header, [[name, centers, seconds, bare, seconds / bare, peak]])
+
+
+def streamed(name: str, n: int) -> tuple[float, float]:
+    torch.set_num_threads(1)
+    METHODS[name](max_centers=200).fit(Stream(n))
+    return time.process_time(), peak_gigabytes()
+
+
+def tenfold() -> None:
+    def row(name: str) -> list[object]:
+        small, large = (in_processes(streamed, (name, n))[0] for n in (40_000, 400_000))
+        return [name, small[0], large[0], small[1], large[1]]
+
+    print_table(["method", "40,000 rows, CPU s", "400,000, CPU s", "40,000, GB", "400,000, GB"], map(row, METHODS))
+
+
+def shared(name: str, n: int, rank: int, size: int, folder: str) -> tuple[float, list[float]]:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/{size}", rank=rank, world_size=size)
+    data = episodes(n, 6, 0)[0]
+    refit = METHODS[name]().refit(data)
+    refit.share_out()
+    seconds = race({"fit": refit.fit}, rounds=1)["fit"]
+    values: Tensor = refit.method(data.state[:1000])
+    return seconds, values.tolist()
+
+
+def ranks() -> None:
+    def row(name: str, n: int) -> list[object]:
+        with tempfile.TemporaryDirectory() as folder:
+            one, two = (
+                in_processes(shared, *((name, n, rank, size, folder) for rank in range(size)))[0] for size in (1, 2)
+            )
+        return [name, n, one[0], two[0], one[0] / two[0], max(abs(a - b) for a, b in zip(one[1], two[1], strict=True))]
+
+    header = ["method", "rows", "one process s", "two s", "speed-up", "largest gap"]
+    print_table(header, (row(*case) for case in [("GPTD", 160_000), ("KernelModel", 100_000)]))
+
+
+if __name__ == "__main__":
+    sections = {
+        "million-gptd": partial(million, "GPTD", 1),
+        "million-model": partial(million, "KernelModel", 2),
+        "tenfold": tenfold,
+        "ranks": ranks,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("section", choices=sections)
+    sections[parser.parse_args().section]()
