@@ -14,6 +14,8 @@ from torchvfa.methods.last_layer import refit_last_layer
 from torchvfa.nn import AdaptiveRBF
 from torchvfa.training.adaptation import AdaptLayer
 
+METHODS = ("fitted_q", "lstd")
+
 
 class Regression(lightning.LightningModule):
     """Fits a wave. Each rank sees a stretch of its own, and a different number of rows."""
@@ -45,7 +47,7 @@ def fit(module, folder, epochs, checkpoint=None, **options):
     trainer = lightning.Trainer(
         max_epochs=epochs,
         accelerator="cpu",
-        callbacks=[AdaptLayer("network", target="target", every=5, growth=3)],
+        callbacks=[AdaptLayer("network", target="target", every=4, growth=3)],
         default_root_dir=folder,
         logger=False,
         enable_progress_bar=False,
@@ -75,6 +77,19 @@ def test_a_step_that_returns_only_its_loss_is_told_what_to_return(tmp_path):
         fit(LossOnly(), tmp_path, 1)
 
 
+def refitted(data, method):
+    """The weights, and the report, that a sparse refit on ``data`` gives a fixed network."""
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(1, 6), nn.Tanh(), nn.Linear(6, 2)).double()
+    report = refit_last_layer(network, data, gamma=0.9, method=method, sweeps=3, max_features=4)
+    return network.state_dict(), report
+
+
+def share(rank):
+    x, y = wave(rank, 0)
+    return Transitions(state=x, action=y > 0, reward=y + 9 * rank, next_state=x.flip(0), terminated=y > 0.9)
+
+
 def train_one_rank(rank, folder):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
@@ -88,17 +103,20 @@ def train_one_rank(rank, folder):
         (errors := y - network(x)).square().mean().backward()
         optimizer.step()
         adapter.step(x, errors)
-    data = Transitions(state=x, reward=y, next_state=x, terminated=torch.ones(len(x)))
-    refit_last_layer(network, data, gamma=0.9, max_features=network.module[0].n_active - 1)
+    refit_last_layer(network, share(rank), gamma=0.9, max_features=network.module[0].n_active - 1)
     fit(driven, folder, 2, devices=2, strategy="ddp", enable_checkpointing=False)
-    torch.save([plain.state_dict(), driven.state_dict(), optimizer.state_dict()["state"]], folder / f"{rank}.pt")
+    refits = [refitted(share(rank), method) for method in METHODS]
+    results = [plain.state_dict(), driven.state_dict(), optimizer.state_dict()["state"], refits]
+    torch.save(results, folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
 
-def test_two_ranks_stay_in_step_and_grow_on_the_data_of_both(tmp_path):
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
+def test_two_ranks_stay_in_step_and_use_the_data_of_both(tmp_path):
+    torch.multiprocessing.set_forkserver_preload(["torchvfa.training"])  # so that only one process pays for imports
+    torch.multiprocessing.start_processes(train_one_rank, (tmp_path,), nprocs=2, start_method="forkserver")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
+    assert_close(first[3], [refitted([share(0), share(1)], method) for method in METHODS])
     for state in first[:2]:
         centers = state["network.0.centers"][state["network.0.active"]]
         assert len(centers) > 4

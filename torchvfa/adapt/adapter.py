@@ -1,17 +1,18 @@
 """Growing and pruning an `AdaptiveRBF` inside a network that is being trained by gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchvfa.adapt.dependents import Dependents
 from torchvfa.adapt.draft import Draft
-from torchvfa.adapt.optimizers import SlotOptimizer, Slots, as_optimizers
+from torchvfa.adapt.optimizers import as_optimizers
 from torchvfa.adapt.placement import cover, explain
 from torchvfa.adapt.ranks import follow_first, pooled
-from torchvfa.adapt.wiring import Target, find_heads, join, module_input, target_tensors, unwrap
+from torchvfa.adapt.wiring import Target, module_input, unwrap
 from torchvfa.inputs import as_tensor, check_count, check_finite, check_number
 from torchvfa.nn.rbf import AdaptiveRBF
 
@@ -48,7 +49,7 @@ class Adapter:
         process_group: Any = None,
         seed: int = 0,
     ) -> None:
-        self.network, self.target, self.process_group = unwrap("network", network), target, process_group
+        self.network, self.process_group = unwrap("network", network), process_group
         layers = {
             name: module
             for name, module in self.network.named_modules()
@@ -58,16 +59,13 @@ class Adapter:
             raise ValueError(
                 f"network must hold one AdaptiveRBF, or layer must pick one of its own, got {len(layers)}."
             )
-        [(self._name, self.layer)] = layers.items()
+        [(name, self.layer)] = layers.items()
         self.growth = max(self.layer.capacity // 16, 1) if growth is None else check_count("growth", growth, 0)
         self.tolerance = check_number("tolerance", tolerance, 0, 1)
         self.patience = check_count("patience", patience, 0)
-        self.optimizers = as_optimizers(optimizer)
         self._generator = torch.Generator().manual_seed(check_count("seed", seed, 0))
-        self._grace = torch.zeros(self.layer.capacity, dtype=torch.long)
-        self._heads: dict[str, int] = {}
-        self._slot_optimizers: list[SlotOptimizer] = []
-        self._target_tensors()
+        self._grace = torch.zeros(self.layer.capacity, dtype=torch.long, device="cpu")
+        self._dependents = Dependents(self.network, name, as_optimizers(optimizer), target)
 
     def step(self, inputs: Any, errors: Any) -> dict[str, float]:
         """Prune what is useless and grow where it helps, making room if need be. An empty layer is initialised.
@@ -126,21 +124,13 @@ class Adapter:
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to make the same changes."""
-        return {
-            "generator": self._generator.get_state(),
-            "grace": self._grace.clone(),
-            "heads": dict(self._heads),
-            "steps_left": [optimizer.steps_left.clone() for optimizer in self._slot_optimizers],
-        }
+        return {"generator": self._generator.get_state(), "grace": self._grace.clone(), **self._dependents.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up from a `state_dict`."""
         self._generator.set_state(state["generator"].cpu())
         self._grace.copy_(state["grace"])
-        if state["heads"] and not self._heads:
-            self._connect(state["heads"])
-        for optimizer, steps_left in zip(self._slot_optimizers, state["steps_left"], strict=False):
-            optimizer.steps_left.copy_(steps_left)
+        self._dependents.load_state_dict(state)
 
     def _rows(self, inputs: Any, errors: Any = None) -> tuple[Tensor, Tensor]:
         """The layer's inputs and their errors from all ranks, as float64 matrices."""
@@ -155,9 +145,8 @@ class Adapter:
         rows = pooled(rows, self.process_group)
         size = self.layer.in_features
         points, errors = check_finite("inputs", rows[:, :size]), check_finite("errors", rows[:, size:])
-        if not self._heads:
-            self._connect(find_heads(self.network, self.layer, inputs))
-        kept = torch.randperm(len(rows), generator=self._generator)[:_MAX_ROWS]
+        self._dependents.discover(inputs)
+        kept = torch.randperm(len(rows), generator=self._generator, device="cpu")[:_MAX_ROWS]
         return points[kept], errors[kept]
 
     def _explain(self, draft: Draft, errors: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -165,52 +154,10 @@ class Adapter:
         return explain(draft.points, errors, present, count, self.layer.periods, self._generator)
 
     def _draft(self, points: Tensor) -> Draft:
-        weights = torch.cat([columns.view().double() for columns in self._columns()], 1)
-        return Draft(self.layer, weights, points)
+        return Draft(self.layer, self._dependents.weights(), points)
 
     def _commit(self, draft: Draft) -> None:
-        """Write a draft into the network, its target and its optimisers."""
-        units, changed = draft.layer.state_dict(), draft.changed
         # Rounding may differ between machines, so the first rank's draft stands.
-        follow_first([*units.values(), changed, draft.weights], self.process_group)
-        target = self._target_tensors()
-        for name, values in units.items():
-            own = getattr(self.layer, name)
-            for tensor in (own, target.get(join(self._name, name), own)):
-                tensor.detach()[changed] = values[changed].to(tensor)
-        views = [columns.view() for columns in self._columns()]
-        for view, weights in zip(views, draft.weights.split([view.shape[1] for view in views], 1), strict=True):
-            view.copy_(weights)
-        for part in self._trained_parts():
-            if part.tensor.grad is not None:
-                part.view(part.tensor.grad)[changed] = 0
-        for optimizer in self._slot_optimizers:
-            optimizer.reset(changed, self.layer.active & ~changed)
-        self._grace[changed.cpu()] = self.patience
-
-    def _connect(self, heads: dict[str, int]) -> None:
-        if not heads:
-            raise ValueError(
-                "The AdaptiveRBF's output must go straight into an nn.Linear, alone or joined to other inputs, "
-                "and it reaches none unchanged. Remove what lies between them."
-            )
-        target = self._target_tensors()
-        # A target may copy only a part of the network, such as its critic, but not a part with no head.
-        for head in [head for head in heads if join(head, "weight") in target] or heads:
-            target_tensors(self.target, self.network, head)
-        self._heads = dict(heads)
-        self._slot_optimizers = [SlotOptimizer(optimizer, self._trained_parts()) for optimizer in self.optimizers]
-
-    def _trained_parts(self) -> list[Slots]:
-        geometry = [Slots(self.layer.centers), Slots(self.layer.inverse_widths)]
-        return geometry + self._columns_in(dict(self.network.named_parameters(remove_duplicate=False)))
-
-    def _columns(self) -> list[Slots]:
-        return self._columns_in(self.network.state_dict()) + self._columns_in(self._target_tensors())
-
-    def _columns_in(self, tensors: Mapping[str, Tensor]) -> list[Slots]:
-        keys = {join(head, "weight"): slice(first, first + self.layer.capacity) for head, first in self._heads.items()}
-        return [Slots(tensors[key], columns) for key, columns in keys.items() if key in tensors]
-
-    def _target_tensors(self) -> Mapping[str, Tensor]:
-        return target_tensors(self.target, self.network, self._name)
+        follow_first([*draft.layer.state_dict().values(), draft.changed, draft.weights], self.process_group)
+        self._dependents.write(draft)
+        self._grace[draft.changed.cpu()] = self.patience

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from torchvfa.adapt.elimination import eliminate
-from torchvfa.adapt.placement import least_squares, with_jitter
+from torchvfa.adapt.least_squares import least_squares, with_jitter
+from torchvfa.inputs import check_memory
 from torchvfa.nn.rbf import AdaptiveRBF
 
 
@@ -18,8 +19,12 @@ class Draft:
     """
 
     def __init__(self, layer: AdaptiveRBF, weights: Tensor, points: Tensor) -> None:
-        self.layer = AdaptiveRBF(layer.in_features, layer.capacity, periods=layer.periods, normalize=layer.normalize)
-        self.layer.to(points).requires_grad_(False).load_state_dict(layer.state_dict())
+        entries = 4 * layer.n_active**2 + 2 * (len(points) + layer.n_active) * layer.capacity
+        check_memory(f"Adapting {layer.n_active:,} units", entries, "Lower the capacity.", device=points.device)
+        with points.device:
+            copy = AdaptiveRBF(layer.in_features, layer.capacity, periods=layer.periods, normalize=layer.normalize)
+        self.layer = copy.double().requires_grad_(False)
+        self.layer.load_state_dict(layer.state_dict())
         self.weights, self.points = weights.to(points).contiguous(), points
         self.changed = torch.zeros_like(layer.active)
 
@@ -45,12 +50,12 @@ class Draft:
         points, outputs = self._reference()
         weights = self.weights[slots] - (outputs.mean(0) if self.layer.normalize else 0)
         features = self.layer(points)[:, slots]
-        removed, folded = eliminate_unspared(
+        removed, folded = eliminate(
             with_jitter(features.mT @ features),
             weights,
-            torch.zeros_like(slots, dtype=torch.bool) if spared is None else spared[slots],
             at_least=at_least,
             tolerance=tolerance * float((outputs - outputs.mean(0)).square().sum()),
+            spared=None if spared is None else spared[slots],
         )
         self._remove(slots[removed])
         if not self.layer.normalize:
@@ -86,13 +91,3 @@ class Draft:
     def _match(self, points: Tensor, outputs: Tensor) -> None:
         slots, features = self.layer.slots, self.layer(points)
         self.weights[slots] += least_squares(features[:, slots])(outputs - features @ self.weights)
-
-
-def eliminate_unspared(
-    gram: Tensor, weights: Tensor, spared: Tensor, *, at_least: int, tolerance: float = 0.0
-) -> tuple[Tensor, Tensor]:
-    """As `eliminate`, but the units in the ``spared`` mask stay."""
-    # One more output, fed by the spared units alone through huge weights, makes them the dearest to remove.
-    weights = torch.cat([weights, 1e100 * spared[:, None].double()], 1)
-    removed, folded = eliminate(gram, weights, at_least=min(at_least, int((~spared).sum())), tolerance=tolerance)
-    return removed, folded[:, :-1]

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 
-def eliminate(gram: Tensor, weights: Tensor, *, at_least: int = 0, tolerance: float = 0.0) -> tuple[Tensor, Tensor]:
+def eliminate(
+    gram: Tensor, weights: Tensor, *, at_least: int = 0, tolerance: float = 0.0, spared: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Remove units one at a time, cheapest first, folding each into the rest by least squares.
 
     A unit's cost is the squared change in the network's output, measured by ``gram``, that is left after the fold.
@@ -16,14 +18,16 @@ def eliminate(gram: Tensor, weights: Tensor, *, at_least: int = 0, tolerance: fl
         weights: ``(k, m)``, for ``m`` outputs.
         at_least: How many units must go.
         tolerance: Beyond those, units go while they cost less than this.
+        spared: A ``(k,)`` mask of units that stay, whatever ``at_least`` asks.
 
     Returns:
         The ``(k,)`` mask of removed units, and the new weights, which are zero for them.
     """
     inverse, weights = torch.cholesky_inverse(torch.linalg.cholesky(gram)), weights.clone()
     removed = torch.zeros(len(gram), dtype=torch.bool, device=gram.device)
-    for count in range(len(gram)):
-        cost, unit = (weights.square().sum(1) / inverse.diagonal()).masked_fill_(removed, math.inf).min(0)
+    spared = torch.zeros_like(removed) if spared is None else spared
+    for count in range(int((~spared).sum())):
+        cost, unit = (weights.square().sum(1) / inverse.diagonal()).masked_fill_(removed | spared, math.inf).min(0)
         if count >= at_least and not cost < tolerance:
             break
         row = inverse[unit].clone()

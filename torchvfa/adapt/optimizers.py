@@ -45,7 +45,7 @@ class SlotOptimizer:
     def __init__(self, optimizer: Optimizer, parts: list[Slots]) -> None:
         self._optimizer, self._parts = optimizer, parts
         self._limits: list[tuple[Tensor, Tensor, Tensor]] = []
-        self.steps_left = torch.zeros(len(parts[0].view()), dtype=torch.long)
+        self.steps_left = torch.zeros(len(parts[0].view()), dtype=torch.long, device="cpu")  # read at every step
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
 

@@ -1,11 +1,11 @@
 """Where new Gaussian units go, and how wide they are."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from torchvfa.adapt.least_squares import least_squares
 from torchvfa.nn.gaussians import Gaussians, Periods
 from torchvfa.nn.interpolators.points import inverse_spreads, nearest, spread_out
 from torchvfa.solvers import System, omp
@@ -40,7 +40,7 @@ def explain(
     (n, k), errors = present.shape, errors / errors.abs().max()
     fit = least_squares(present)
     unexplained = errors - present @ fit(errors)
-    chances = unexplained.norm(dim=1).cpu() + 1e-12
+    chances = unexplained.norm(dim=1).to(generator.device) + 1e-12
     centers = points[torch.multinomial(chances, _CANDIDATES, replacement=True, generator=generator)]
     widths = _draw_widths(points.shape[1], generator).to(points) / inverse_spreads(points)
     candidates = Gaussians(centers, 1 / widths, periods)(points)
@@ -55,21 +55,11 @@ def explain(
     return centers[order], widths[order]
 
 
-def with_jitter(gram: Tensor) -> Tensor:
-    """``gram`` with just enough ridge to be factorised, and to keep weights within what float32 can add up."""
-    return gram + torch.diag(1e-6 * gram.diagonal().mean().expand(len(gram)) + 1e-100)
-
-
-def least_squares(features: Tensor) -> Callable[[Tensor], Tensor]:
-    """The map from ``(n, m)`` targets to the ``(k, m)`` weights with which ``(n, k)`` features come closest to them."""
-    factor = torch.linalg.cholesky(with_jitter(features.mT @ features))
-    return lambda targets: torch.cholesky_solve(features.mT @ targets, factor)
-
-
 def _draw_widths(size: int, generator: torch.Generator) -> Tensor:
     """``(candidates, size)`` widths in standard deviations. Half the candidates ignore some coordinates."""
-    reads = torch.randint(1, size + 1, (_CANDIDATES, 1), generator=generator)
+    with generator.device:
+        reads = torch.randint(1, size + 1, (_CANDIDATES, 1), generator=generator)
+        ranks = torch.rand(_CANDIDATES, size, generator=generator).argsort(1)
+        widths = torch.tensor(_WIDTHS)[torch.randint(len(_WIDTHS), (_CANDIDATES, 1), generator=generator)]
     reads[_CANDIDATES // 2 :] = size
-    ranks = torch.rand(_CANDIDATES, size, generator=generator).argsort(1)
-    widths = torch.tensor(_WIDTHS)[torch.randint(len(_WIDTHS), (_CANDIDATES, 1), generator=generator)]
     return (widths * (reads / 2).sqrt()).where(ranks < reads, math.inf)

@@ -16,6 +16,12 @@ def pooled(rows: Tensor, group: Any) -> Tensor:
     return torch.cat(parts).to(rows)
 
 
+def add_up(tensors: Iterable[Tensor], group: Any) -> None:
+    """Overwrite contiguous ``tensors`` with their sums over all ranks."""
+    for tensor in tensors if _running() else ():
+        distributed.all_reduce(tensor, group=group)
+
+
 def follow_first(tensors: Iterable[Tensor], group: Any) -> None:
     """Overwrite contiguous ``tensors`` with the first rank's."""
     for tensor in tensors if _running() else ():

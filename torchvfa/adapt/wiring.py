@@ -52,7 +52,8 @@ def find_heads(network: nn.Module, layer: nn.Module, inputs: Any) -> dict[str, i
     markers: list[Tensor] = []
 
     def mark(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        marker = torch.randint(1, 257, output.shape[-1:], generator=torch.Generator().manual_seed(0)) / 256
+        generator = torch.Generator().manual_seed(0)
+        marker = torch.randint(1, 257, output.shape[-1:], generator=generator, device=generator.device) / 256
         markers.append(marker.to(output))
         return markers[0].expand_as(output).clone()
 

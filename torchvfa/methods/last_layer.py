@@ -7,9 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from torchvfa.adapt.draft import eliminate_unspared
-from torchvfa.adapt.placement import with_jitter
-from torchvfa.adapt.ranks import follow_first
+from torchvfa.adapt import eliminate
+from torchvfa.adapt.least_squares import with_jitter
+from torchvfa.adapt.ranks import add_up, follow_first, pooled
 from torchvfa.adapt.wiring import Target, find_heads, find_last_linear, module_input, target_tensors, unwrap
 from torchvfa.data import Batches, Data, Transitions
 from torchvfa.inputs import check_choice, check_count, check_entries, check_finite, check_number
@@ -17,7 +17,7 @@ from torchvfa.methods.base import Diagnostics, DivergenceError
 from torchvfa.methods.linear.least_squares import ridge_inverse
 from torchvfa.methods.linear.moments import Moments
 from torchvfa.methods.linear.table import Chunk, FeatureTable
-from torchvfa.methods.targets import Backup, root_mean_square
+from torchvfa.methods.targets import Backup
 from torchvfa.nn.rbf import AdaptiveRBF
 
 _ROOM = 2**25  # float64 features kept between sweeps; beyond this the network is run again in each
@@ -50,16 +50,17 @@ def refit_last_layer(
         max_features: If given, only so many of the layer's inputs keep a weight. The rest are folded into them, and
             pruned if they are the units of an `AdaptiveRBF` that nothing else reads.
         target: A target network, or its tensors by name. It becomes a copy of the refitted network.
-        process_group: In a distributed run, the ranks that take the first one's result. By default all.
+        process_group: In a distributed run, the ranks that pool their data and share the result. By default all.
 
     Returns:
         ``value/bellman_error`` after the refit, and ``basis/n_active``, the number of inputs fitted.
     """
     solver = _Solver(
-        gamma := check_number("gamma", gamma, 0, 1),
+        check_number("gamma", gamma, 0, 1),
         check_number("prior", prior, 0, strict=True),
         check_number("shared", shared, 0),
         check_count("sweeps", sweeps),
+        process_group,
     )
     solve = solver.lstd if check_choice("method", method, ("fitted_q", "lstd")) == "lstd" else solver.fitted_q
     limit = None if max_features is None else check_count("max_features", max_features)
@@ -69,18 +70,14 @@ def refit_last_layer(
     table = layer.table()
     weights = solve(table, layer.read())
     if limit is not None and len(layer.columns) > limit:
-        weights = layer.thin(weights, sum(chunk.phi.mT @ chunk.phi for chunk in table), limit)
+        weights = layer.thin(weights, table, limit)
         table = layer.table()
         weights = solve(table, weights)
     layer.write(weights)
     for name, tensor in layer.network.state_dict().items():
         if isinstance(copies.get(name), Tensor):
             copies[name].copy_(tensor)
-    errors = [
-        _backup(chunk, weights, gamma).errors(chunk.phi @ weights, chunk.next_phi @ weights, chunk.data.reward)
-        for chunk in table
-    ]
-    return {"value/bellman_error": root_mean_square(torch.cat(errors)), "basis/n_active": len(layer.columns)}
+    return {"value/bellman_error": solver.bellman_error(table, weights), "basis/n_active": len(layer.columns)}
 
 
 class _LastLayer:
@@ -116,11 +113,14 @@ class _LastLayer:
         if self._linear.bias is not None:
             self._linear.bias.copy_(weights[-1])
 
-    def thin(self, weights: Tensor, gram: Any, limit: int) -> Tensor:
+    def thin(self, weights: Tensor, table: FeatureTable, limit: int) -> Tensor:
         """Keep ``limit`` columns, and return the weights with the others folded in."""
-        size = len(self.columns)
+        size, gram = len(self.columns), weights.new_zeros(len(weights), len(weights))
+        for chunk in table:
+            gram.addmm_(chunk.phi.mT, chunk.phi)
+        add_up([gram], self._process_group)
         is_bias = torch.arange(len(weights), device=weights.device) >= size
-        removed, weights = eliminate_unspared(with_jitter(gram), weights, is_bias, at_least=size - limit)
+        removed, weights = eliminate(with_jitter(gram), weights, at_least=size - limit, spared=is_bias)
         follow_first([removed], self._process_group)
         self.write(weights.masked_fill(removed[:, None], 0))
         if self._source is not None:
@@ -156,32 +156,58 @@ class _Solver:
     prior: float
     shared: float
     sweeps: int
+    process_group: Any
 
     def lstd(self, table: FeatureTable, start: Tensor) -> Tensor:
         weights = start
         for _ in range(self.sweeps):
-            moments = _moments(table, weights, self.gamma)
-            weights = self._factor(moments, start)(moments.targets.mT)
+            moments = self._moments(table, weights, self.gamma)
+            weights = self._factor(moments, start)(moments.targets)
         return weights
 
     def fitted_q(self, table: FeatureTable, start: Tensor) -> Tensor:
-        solve, outputs = self._factor(_moments(table, start, 0.0), start), start.shape[1]
-        # Repeated regressions can diverge, so values are held to what the rewards, or the present network, allow.
-        horizon = 1 / max(1 - self.gamma, 1e-12)
-        possible = [part for chunk in table for part in ((chunk.next_phi @ start).amax(1), horizon * chunk.data.reward)]
-        low, high = torch.cat([start.new_zeros(1), *possible]).aminmax()
-        weights = start
+        solve, outputs = self._factor(self._moments(table, start, 0.0), start), start.shape[1]
+        weights, limits = start, self._limits(table, start)
         for _ in range(self.sweeps):
-            sums = torch.zeros_like(start)
+            sums = start.new_zeros(outputs, len(start))
             for chunk in table:
-                data, next_value = chunk.data, (chunk.next_phi @ weights).amax(1).clamp(low, high)
+                data, next_value = chunk.data, chunk.predict(weights).next_values.amax(1).clamp(*limits)
                 trained = 1 if data.action is None or outputs == 1 else nn.functional.one_hot(data.action, outputs)
-                sums.addmm_(chunk.phi.mT, trained * (data.reward + data.discount(self.gamma) * next_value)[:, None])
+                sums.addmm_((trained * (data.reward + data.discount(self.gamma) * next_value)[:, None]).mT, chunk.phi)
+            add_up([sums], self.process_group)
             weights = solve(sums)
         return weights
 
+    def bellman_error(self, table: FeatureTable, weights: Tensor) -> float:
+        totals = weights.new_zeros(2)
+        for chunk in table:
+            values = chunk.predict(weights)
+            errors = _backup(chunk, weights, self.gamma).errors(values.values, values.next_values, chunk.data.reward)
+            totals[0] += errors.square().sum()
+            totals[1] += len(errors)
+        add_up([totals], self.process_group)
+        return float((totals[0] / totals[1]).sqrt())
+
+    def _limits(self, table: FeatureTable, start: Tensor) -> tuple[Tensor, Tensor]:
+        """The range that the rewards, or the present network, allow. Repeated regressions could diverge beyond it."""
+        horizon, extremes = 1 / max(1 - self.gamma, 1e-12), start.new_zeros(2)
+        for chunk in table:
+            possible = torch.cat([extremes, chunk.predict(start).next_values.amax(1), horizon * chunk.data.reward])
+            extremes = torch.stack(possible.aminmax())
+        return pooled(extremes, self.process_group).aminmax()
+
+    def _moments(self, table: FeatureTable, weights: Tensor, gamma: float) -> Moments:
+        """A and b for the policy that is greedy in ``weights``."""
+        with weights.device:
+            moments = Moments()
+        moments.reset(*weights.shape)
+        for chunk in table:
+            moments.add(chunk, _backup(chunk, weights, gamma))
+        add_up(moments.totals(), self.process_group)
+        return moments
+
     def _factor(self, moments: Moments, start: Tensor) -> Callable[[Tensor], Tensor]:
-        """The map from n·b to the weights, both ``(k, outputs)``."""
+        """The map from n·b, ``(outputs, k)``, to the ``(k, outputs)`` weights."""
         k, outputs = start.shape
         ridge = self.prior * moments.scales.mean_squares.mean().clamp_min(1e-300)
         matrix = moments.matrix
@@ -189,13 +215,4 @@ class _Solver:
         # Across actions the prior's covariance is I + shared·11ᵀ, whose inverse is I less a constant.
         matrix.view(outputs, k, outputs, k).diagonal(0, 1, 3).sub_(ridge * self.shared / (1 + outputs * self.shared))
         inverse, count = ridge_inverse(matrix, ridge.expand(len(matrix))), moments.scales.count
-        return lambda sums: start + inverse(sums.mT.reshape(-1, 1) / count - explained).reshape(outputs, k).mT
-
-
-def _moments(table: FeatureTable, weights: Tensor, gamma: float) -> Moments:
-    """A and b for the policy that is greedy in ``weights``."""
-    moments = Moments().to(weights.device)
-    moments.reset(*weights.shape)
-    for chunk in table:
-        moments.add(chunk, _backup(chunk, weights, gamma))
-    return moments
+        return lambda sums: start + inverse(sums.reshape(-1, 1) / count - explained).reshape(outputs, k).mT

@@ -41,7 +41,9 @@ class AdaptLayer(Callback):
         return self._generate_state_key(network=self.network)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.adapter.state_dict() if hasattr(self, "adapter") else self._saved
+        if self._saved or not hasattr(self, "adapter"):
+            return self._saved
+        return {"adapter": self.adapter.state_dict(), "batches": list(self._batches)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict  # for the adapter, which needs optimisers that do not exist yet
@@ -49,10 +51,11 @@ class AdaptLayer(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         target = None if self.target is None else pl_module.get_submodule(self.target)
         self.adapter = Adapter(pl_module.get_submodule(self.network), trainer.optimizers, target=target, **self.options)
-        if self._saved:
-            self.adapter.load_state_dict(self._saved)
-        self._saved, self._last = {}, trainer.global_step
         self._batches.clear()
+        if self._saved:
+            self.adapter.load_state_dict(self._saved["adapter"])
+            self._batches += (tuple(part.to(pl_module.device) for part in batch) for batch in self._saved["batches"])
+        self._saved, self._last = {}, trainer.global_step
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -75,6 +78,10 @@ class AdaptLayer(Callback):
                 f'AdaptLayer needs training_step to return a dict with "inputs" and "errors", got {found}.'
             )
         inputs = outputs["inputs"] if isinstance(outputs["inputs"], tuple) else (outputs["inputs"],)
-        self._batches.append(tuple(tensor.detach().clone() for tensor in (*inputs, outputs["errors"])))
+        batch = (*inputs, outputs["errors"])
+        if not all(isinstance(part, Tensor) for part in batch):
+            found = [type(part).__name__ for part in batch]
+            raise TypeError(f'AdaptLayer needs "inputs" and "errors" to be tensors, got {found}.')
+        self._batches.append(tuple(part.detach().clone() for part in batch))
         if (len(self._batches) - 1) * len(outputs["errors"]) >= self.samples:
             self._batches.popleft()

@@ -1,0 +1,93 @@
+"""Everything outside a layer that depends on which units it has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchvfa.adapt.draft import Draft
+from torchvfa.adapt.optimizers import SlotOptimizer, Slots
+from torchvfa.adapt.wiring import Target, find_heads, join, target_tensors
+from torchvfa.nn.rbf import AdaptiveRBF
+
+
+class Dependents:
+    """The linear layers that read a layer, the optimisers that train them, and the target network's copies.
+
+    Args:
+        network: The module that holds the layer.
+        name: The layer's name in it.
+    """
+
+    def __init__(self, network: nn.Module, name: str, optimizers: list[Optimizer], target: Target | None) -> None:
+        self._network, self._name, self._optimizers, self._target = network, name, optimizers, target
+        self._layer: AdaptiveRBF = network.get_submodule(name)  # type: ignore[assignment]
+        self._heads: dict[str, int] = {}
+        self._slot_optimizers: list[SlotOptimizer] = []
+        self._target_tensors()  # refuses a wrong target at once
+
+    def discover(self, inputs: Any) -> None:
+        """Find the linear layers by running the network, unless they are known."""
+        if not self._heads:
+            self._connect(find_heads(self._network, self._layer, inputs))
+
+    def weights(self) -> Tensor:
+        """The ``(capacity, m)`` float64 weights that read the layer, in the network and then in its target."""
+        return torch.cat([columns.view().double() for columns in self._columns()], 1)
+
+    def write(self, draft: Draft) -> None:
+        """Put a draft's units and weights into the network and its target, and reset the optimisers for those slots."""
+        changed, target = draft.changed, self._target_tensors()
+        for name, values in draft.layer.state_dict().items():
+            own = getattr(self._layer, name)
+            for tensor in (own, target.get(join(self._name, name), own)):
+                tensor.detach()[changed] = values[changed].to(tensor)
+        views = [columns.view() for columns in self._columns()]
+        for view, weights in zip(views, draft.weights.split([view.shape[1] for view in views], 1), strict=True):
+            view.copy_(weights)
+        for part in self._trained_parts():
+            if part.tensor.grad is not None:
+                part.view(part.tensor.grad)[changed] = 0
+        for optimizer in self._slot_optimizers:
+            optimizer.reset(changed, self._layer.active & ~changed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The linear layers' names, and for how long each optimiser still holds each slot."""
+        steps_left = [optimizer.steps_left.clone() for optimizer in self._slot_optimizers]
+        return {"heads": dict(self._heads), "steps_left": steps_left}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up from a `state_dict`."""
+        if state["heads"] and not self._heads:
+            self._connect(state["heads"])
+        for optimizer, steps_left in zip(self._slot_optimizers, state["steps_left"], strict=False):
+            optimizer.steps_left.copy_(steps_left)
+
+    def _connect(self, heads: dict[str, int]) -> None:
+        if not heads:
+            raise ValueError(
+                "The AdaptiveRBF's output must go straight into an nn.Linear, alone or joined to other inputs, "
+                "and it reaches none unchanged. Remove what lies between them."
+            )
+        target = self._target_tensors()
+        # A target may copy only a part of the network, such as its critic, but not a part with no head.
+        for head in [head for head in heads if join(head, "weight") in target] or heads:
+            target_tensors(self._target, self._network, head)
+        self._heads = dict(heads)
+        self._slot_optimizers = [SlotOptimizer(optimizer, self._trained_parts()) for optimizer in self._optimizers]
+
+    def _trained_parts(self) -> list[Slots]:
+        geometry = [Slots(self._layer.centers), Slots(self._layer.inverse_widths)]
+        return geometry + self._columns_in(dict(self._network.named_parameters(remove_duplicate=False)))
+
+    def _columns(self) -> list[Slots]:
+        return self._columns_in(self._network.state_dict()) + self._columns_in(self._target_tensors())
+
+    def _columns_in(self, tensors: Mapping[str, Tensor]) -> list[Slots]:
+        keys = {join(head, "weight"): slice(first, first + self._layer.capacity) for head, first in self._heads.items()}
+        return [Slots(tensors[key], columns) for key, columns in keys.items() if key in tensors]
+
+    def _target_tensors(self) -> Mapping[str, Tensor]:
+        return target_tensors(self._target, self._network, self._name)

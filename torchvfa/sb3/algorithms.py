@@ -1,0 +1,59 @@
+"""Where each Stable-Baselines3 algorithm keeps its networks, and which errors it trains them on."""
+
+from typing import Any
+
+import torch
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ContinuousCritic
+from torch import Tensor, nn
+
+
+class _SharedActorCritic(nn.Module):
+    """A critic and an actor that share an extractor, as the one network that they then are."""
+
+    def __init__(self, critic: nn.Module, actor: nn.Module | None) -> None:
+        super().__init__()
+        self.critic, self.actor = critic, actor
+
+    def forward(self, observations: Any, actions: Tensor) -> Any:
+        return self.critic(observations, actions), self.actor and self.actor(observations)
+
+
+def networks(model: Any) -> list[tuple[nn.Module, list[torch.optim.Optimizer], nn.Module | None]]:
+    """Each network that may hold a layer, with its optimisers and its target."""
+    policy = model.policy
+    if isinstance(model, OnPolicyAlgorithm):
+        return [(policy, [policy.optimizer], None)]
+    if isinstance(model, DQN):
+        return [(policy.q_net, [policy.optimizer], policy.q_net_target)]
+    if not hasattr(policy, "critic_target"):
+        raise TypeError(f"AdaptCallback works with DQN, PPO, A2C, SAC, TD3 and DDPG, got {type(model).__name__}.")
+    actor, critic, actor_target = policy.actor, policy.critic, getattr(policy, "actor_target", None)
+    if policy.share_features_extractor:
+        target = _SharedActorCritic(policy.critic_target, actor_target)
+        return [(_SharedActorCritic(critic, actor), [critic.optimizer, actor.optimizer], target)]
+    return [(critic, [critic.optimizer], policy.critic_target), (actor, [actor.optimizer], actor_target)]
+
+
+def network_inputs(network: nn.Module, batch: Any) -> Any:
+    """What one of `networks` is called on, from a batch of a buffer."""
+    is_critic = isinstance(network, _SharedActorCritic | ContinuousCritic)
+    return (batch.observations, batch.actions) if is_critic else batch.observations
+
+
+def training_errors(model: Any, batch: Any) -> Tensor:
+    """The errors that the model trains on: a column for each action of a DQN, or for each critic."""
+    discount = (1 - batch.dones) * (model.gamma if batch.discounts is None else batch.discounts)
+    if isinstance(model, DQN):
+        values, next_value = model.q_net(batch.observations), model.q_net_target(batch.next_observations).amax(1, True)
+        taken = nn.functional.one_hot(batch.actions.long().flatten(), values.shape[1])
+        return taken * (batch.rewards + discount * next_value - values)
+    if isinstance(model, SAC):
+        action, log_probability = model.actor.action_log_prob(batch.next_observations)
+        temperature = model.ent_coef_tensor if model.log_ent_coef is None else model.log_ent_coef.exp()
+        bonus = -temperature * log_probability[:, None]
+    else:
+        action, bonus = model.actor_target(batch.next_observations), torch.zeros_like(batch.rewards)
+    next_value = torch.cat(model.critic_target(batch.next_observations, action), 1).amin(1, True) + bonus
+    return batch.rewards + discount * next_value - torch.cat(model.critic(batch.observations, batch.actions), 1)
