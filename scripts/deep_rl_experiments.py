@@ -27,11 +27,14 @@ AGENTS = {
     "adaptive": "adaptive RBF, refitted",
     "fixed": "fixed RBF, refitted",
     "mlp_refit": "MLP, refitted",
+    "gradients": "adaptive RBF, no refit",
 }
+ABLATIONS, ABLATION_STEPS = ("mlp_refit", "gradients"), 30_000
+GRADIENT_SETTINGS = {"learning_rate": 0.03, "train_freq": 4, "n_steps": 5}
 
 
-def greedy_return(model: BaseAlgorithm, env_id: str) -> float:
-    """The mean return of greedy episodes from fixed starts, played side by side."""
+def reaches_threshold(model: BaseAlgorithm, env_id: str) -> bool:
+    """Whether greedy episodes from fixed starts, played side by side, have a high enough mean return."""
     envs = gym.make_vec(env_id, EPISODES, vectorization_mode="sync")
     observation, _ = envs.reset(seed=10_000)
     total, playing = np.zeros(EPISODES), np.ones(EPISODES, dtype=bool)
@@ -39,7 +42,9 @@ def greedy_return(model: BaseAlgorithm, env_id: str) -> float:
         observation, reward, terminated, truncated, _ = envs.step(model.predict(observation, deterministic=True)[0])
         total += reward * playing
         playing &= ~(terminated | truncated)
-    return float(total.mean())
+        if total.mean() < gym.spec(env_id).reward_threshold:  # for good, since these tasks have no positive reward
+            return False
+    return True
 
 
 class StopAtThreshold(BaseCallback):
@@ -47,29 +52,29 @@ class StopAtThreshold(BaseCallback):
 
     def __init__(self, env_id: str) -> None:
         super().__init__()
-        self.env_id, self.returns, self.solved, self.seconds = env_id, [], False, 0.0
+        self.env_id, self.solved, self.seconds = env_id, False, 0.0
 
     def _on_step(self) -> bool:
         if self.num_timesteps % EVERY == 0:
             start = time.process_time()
-            self.returns.append(greedy_return(self.model, self.env_id))
-            self.solved = self.returns[-1] >= gym.spec(self.env_id).reward_threshold
+            self.solved = reaches_threshold(self.model, self.env_id)
             self.seconds += time.process_time() - start
         return not self.solved
 
 
 def build(agent: str, env_id: str, seed: int) -> tuple[BaseAlgorithm, list[BaseCallback], int]:
-    """The model, its callbacks and its step budget, which is the Zoo's for all."""
+    """The model, its callbacks and its step budget, which is the Zoo's but for the ablations."""
     model, budget = zoo_model(env_id, seed)
     if agent == "mlp":
         return model, [], budget
-    policy = {
-        "adaptive": RBF_POLICY,
-        "fixed": RBF_POLICY | {"features_extractor_kwargs": {"units": 256}},
-        "mlp_refit": {"net_arch": [256, 256]},
+    budget = ABLATION_STEPS if agent in ABLATIONS else budget
+    policy, callbacks, settings = {
+        "adaptive": (RBF_POLICY, [AdaptCallback(), RefitCallback()], {}),
+        "fixed": (RBF_POLICY | {"features_extractor_kwargs": {"units": 256}}, [RefitCallback()], {}),
+        "mlp_refit": ({"net_arch": [256, 256]}, [RefitCallback()], {}),
+        "gradients": (RBF_POLICY, [AdaptCallback()], GRADIENT_SETTINGS),
     }[agent]
-    callbacks = [AdaptCallback(), RefitCallback()] if agent == "adaptive" else [RefitCallback()]
-    return dqn(env_id, budget, seed, policy), callbacks, budget
+    return dqn(env_id, budget, seed, policy, **settings), callbacks, budget
 
 
 def run(agent: str, env_id: str, seed: int, folder: Path) -> dict:
@@ -83,7 +88,6 @@ def run(agent: str, env_id: str, seed: int, folder: Path) -> dict:
             "steps": model.num_timesteps if judge.solved else budget,
             "solved": judge.solved,
             "seconds": time.process_time() - start - judge.seconds,
-            "returns": judge.returns,
         }
         path.write_text(json.dumps(result))
     return json.loads(path.read_text())
@@ -92,18 +96,20 @@ def run(agent: str, env_id: str, seed: int, folder: Path) -> dict:
 def summary(agent: str, env_id: str, folder: Path) -> list[object]:
     results = [run(agent, env_id, seed, folder) for seed in SEEDS]
     each = ", ".join(f"{result['steps'] // 1000}{'' if result['solved'] else '*'}" for result in results)
-    steps, seconds = (statistics.median(result[key] for result in results) for key in ("steps", "seconds"))
-    return [env_id, AGENTS[agent], each, f"{steps:,}", f"{seconds:.0f}"]
+    steps, seconds = ([result[key] for result in results] for key in ("steps", "seconds"))
+    middle = (statistics.median(steps), statistics.mean(steps))
+    return [env_id, AGENTS[agent], each, *(f"{value:,.0f}" for value in middle), f"{statistics.median(seconds):.0f}"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--folder", type=Path, default=Path("logs/deep_rl"))
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     print_table(
-        ["task", "network", "thousands of steps by seed (* never reached)", "median steps", "median CPU s"],
-        (summary(agent, task, arguments.folder) for task in TASKS for agent in arguments.agents),
+        ["task", "network", "thousands of steps by seed (* not reached)", "median", "mean", "median CPU s"],
+        (summary(agent, task, arguments.folder) for task in arguments.tasks for agent in arguments.agents),
     )

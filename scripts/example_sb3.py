@@ -21,12 +21,10 @@ EXPLORATION_STEPS = 1000
 RBF_POLICY = {"features_extractor_class": RBFExtractor, "net_arch": []}  # Q is linear in the units
 
 
-def dqn(env_id: str, steps: int, seed: int, policy: dict) -> DQN:
+def dqn(env_id: str, steps: int, seed: int, policy: dict, **settings: float) -> DQN:
     """A DQN for a run of ``steps``, which leaves most of the learning to the refits."""
-    share = min(EXPLORATION_STEPS / steps, 1)
-    return DQN(
-        "MlpPolicy", env_id, policy_kwargs=policy, exploration_fraction=share, seed=seed, device="cpu", **SETTINGS
-    )
+    settings = SETTINGS | {"exploration_fraction": min(EXPLORATION_STEPS / steps, 1)} | settings
+    return DQN("MlpPolicy", env_id, policy_kwargs=policy, seed=seed, device="cpu", **settings)
 
 
 def main(env_id: str, steps: int, seed: int) -> DQN:
