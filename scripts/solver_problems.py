@@ -32,6 +32,11 @@ def rbf_dictionary(n: int, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     return features / features.norm(dim=0), target
 
 
+def l1_residual(correlation: Tensor, x: Tensor, bounds: float | Tensor) -> float:
+    """The largest violation of correlation ∈ bounds·∂‖x‖₁."""
+    return float(torch.where(x != 0, (correlation - bounds * x.sign()).abs(), correlation.abs() - bounds).max().relu())
+
+
 class MountainCar:
     """Random play on mountain car, with a constant and RBF grids of the given sides for each of the three actions."""
 

@@ -1,0 +1,212 @@
+"""Time the solvers beside their peers: ``python scripts/benchmark_solvers.py [path point omp td small huge]``.
+
+Every rival runs in this process with its default threads. torchvfa gets row-major features and pays for building its
+`System`; the peers get the column-major copy that they prefer for nothing. `huge` needs 20 GB and is meant for a GPU.
+"""
+
+import argparse
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import celer
+import numpy as np
+import skglm
+import spams
+import torch
+from quantecon.optimize import lcp_lemke
+from sklearn import linear_model
+from solver_problems import MountainCar, gaussian_dictionary, l1_residual, rbf_dictionary
+from timing import print_table, race
+from torch import Tensor
+
+from torchvfa.solvers import System, complementary, homotopy, omp
+
+DICTIONARIES = {"Gaussian": gaussian_dictionary, "RBF": rbf_dictionary}
+SMALL = [(40, 200), (100, 400), (300, 900)]
+ACCURATE = 1e-6  # a peer with a larger relative residual is shown, but is not the one to beat
+OURS = "torchvfa"
+Rivals = dict[str, Callable[[], Any]]
+
+
+@dataclass
+class Contest:
+    """One row of the table. Each rival returns its weights, and ``targets`` names the speed-up wanted over some."""
+
+    name: str
+    rivals: Rivals
+    residual: Callable[[Tensor], float]
+    targets: dict[str, float]
+
+    def run(self) -> list[object]:
+        answers: dict[str, Any] = {}
+        seconds = dict.fromkeys(self.rivals, math.inf)
+        # An idle BLAS thread spins for a while and slows the next library, so each rival takes its turns in a row.
+        for name, rival in [*self.rivals.items()] * 2:
+            if seconds[name] == math.inf or seconds[name] < 1:
+                rounds = 3 if seconds[name] > 0.02 else 25
+                turn = {name: lambda name=name, rival=rival: answers.update({name: rival()})}
+                seconds[name] = min(seconds[name], race(turn, rounds=rounds, budget=0.7)[name])
+        residuals = {name: self.residual(torch.as_tensor(x)) for name, x in answers.items()}
+        ours, error = seconds.pop(OURS), residuals.pop(OURS)
+        peers = [
+            f"{name} {1e3 * time:,.3g}" if time < 1 else f"{name} {1e3 * time:,.0f}" for name, time in seconds.items()
+        ]
+        peers = [
+            f"{text} ({r:.0e})" if r > ACCURATE else text for text, r in zip(peers, residuals.values(), strict=True)
+        ]
+        seconds["the fastest"] = min(seconds[name] for name in residuals if residuals[name] <= ACCURATE)
+        ratios = [(seconds[name] / ours, name, goal) for name, goal in self.targets.items()]
+        verdicts = [f"{r:.2g}× {name} ({goal}×{'' if r >= goal else ', **missed**'})" for r, name, goal in ratios]
+        return [self.name, 1e3 * ours, f"{error:.0e}", ", ".join(peers), ", ".join(verdicts)]
+
+
+class Regression:
+    """A dictionary, and the penalty at which it has ``active`` features."""
+
+    def __init__(self, kind: str, n: int, k: int, active: int, options: argparse.Namespace) -> None:
+        self.name, self.n, self.active = f"{kind} {n:,} × {k:,}", n, active
+        self.features, self.target = DICTIONARIES[kind](n, k, options.seed)
+        self.target *= 1000 * n  # scikit-learn's absolute tolerances would end its path early
+        self.X, self.y = np.asfortranarray(self.features.numpy()), self.target.numpy()
+        self._on_device = self.features.to(options.device), self.target.to(options.device)
+        self.alpha = 1.001 * homotopy(self.system(), 0, max_features=active).penalty
+
+    def system(self) -> System:
+        return System.regression(*self._on_device)
+
+    def correlation(self, x: Tensor) -> Tensor:
+        return (self.target - self.features @ x) @ self.features / self.n
+
+    def residual(self, x: Tensor) -> float:
+        return l1_residual(self.correlation(x), x, self.alpha) / float(self.correlation(0 * x).abs().max())
+
+    def lars(self, **options: Any) -> np.ndarray:
+        return linear_model.lars_path(self.X, self.y, method="lasso", alpha_min=self.alpha, max_iter=5000, **options)[2]
+
+    def spams(self, **options: Any) -> Any:
+        return spams.lasso(self.y[:, None], D=self.X, lambda1=self.alpha * self.n, mode=2, **options)
+
+    def descent(self, library: Any) -> np.ndarray:
+        return library.Lasso(alpha=self.alpha, fit_intercept=False, tol=1e-10).fit(self.X, self.y).coef_
+
+    def path(self, targets: dict[str, float]) -> Contest:
+        rivals = {
+            OURS: lambda: homotopy(self.system(), self.alpha).x.cpu(),
+            "scikit-learn": lambda: self.lars()[:, -1],
+            "SPAMS": lambda: self.spams(return_reg_path=True, max_length_path=5 * self.active)[0].toarray()[:, 0],
+        }
+        return Contest(f"path, {self.name}", rivals, self.residual, targets)
+
+    def point(self, targets: dict[str, float], *, large: bool) -> Contest:
+        rivals = {
+            OURS: lambda: complementary(self.system(), self.alpha).x.cpu(),
+            "scikit-learn": lambda: self.lars(return_path=False),
+            "scikit-learn's descent": lambda: self.descent(linear_model),
+        }
+        others = {
+            "SPAMS": lambda: self.spams().toarray()[:, 0],
+            "celer": lambda: self.descent(celer),
+            "skglm": lambda: self.descent(skglm),
+        }
+        return Contest(f"one penalty, {self.name}", rivals | others if large else rivals, self.residual, targets)
+
+    def pursuit(self, targets: dict[str, float]) -> Contest:
+        def residual(x: Tensor) -> float:
+            return float(self.correlation(x)[x != 0].abs().max() / self.correlation(0 * x).abs().max())
+
+        rivals = {
+            OURS: lambda: omp(self.system(), max_features=self.active).x.cpu(),
+            "scikit-learn": lambda: linear_model.orthogonal_mp(self.X, self.y, n_nonzero_coefs=self.active),
+            "SPAMS": lambda: spams.omp(self.y[:, None], self.X, L=self.active).toarray()[:, 0],
+        }
+        return Contest(f"OMP, {self.name}", rivals, residual, targets)
+
+
+def large(options: argparse.Namespace) -> Iterator[Regression]:
+    return (Regression(kind, *options.size, 200, options) for kind in options.dictionaries)
+
+
+def path_rows(options: argparse.Namespace) -> Iterator[Contest]:
+    return (problem.path({"scikit-learn": 5, "SPAMS": 4}) for problem in large(options))
+
+
+def point_rows(options: argparse.Namespace) -> Iterator[Contest]:
+    Regression("Gaussian", 40, 200, 10, options).descent(skglm)  # compiles it
+    return (problem.point({"the fastest": 2}, large=True) for problem in large(options))
+
+
+def omp_rows(options: argparse.Namespace) -> Iterator[Contest]:
+    return (problem.pursuit({"scikit-learn": 3, "SPAMS": 2}) for problem in large(options))
+
+
+def small_rows(options: argparse.Namespace) -> Iterator[Contest]:
+    problems = [Regression(kind, n, k, n // 4, options) for n, k in SMALL for kind in options.dictionaries]
+    yield from (problem.path({"scikit-learn": 1}) for problem in problems)
+    yield from (problem.point({"the fastest": 1}, large=False) for problem in problems)
+    yield from (problem.pursuit({"scikit-learn": 1}) for problem in problems)
+
+
+def huge_rows(options: argparse.Namespace) -> Iterator[Contest]:
+    for kind in options.dictionaries:
+        contest = Regression(kind, 20_000, 40_000, 200, options).path({"scikit-learn": 20})
+        del contest.rivals["SPAMS"]
+        yield contest
+
+
+def td_rows(options: argparse.Namespace) -> Iterator[Contest]:
+    """Evaluate a policy on mountain car, then one that acts otherwise at 2% of the successors."""
+    task, generator = MountainCar(seed=options.seed), torch.Generator().manual_seed(options.seed)
+    n = len(task.reward)
+    actions, changed = torch.randint(3, (n,), generator=generator), torch.randperm(n, generator=generator)[: n // 50]
+    before = task.system(task.next_features(actions))
+    actions[changed] = (actions[changed] + 1) % 3
+    parts = task.features, task.next_features(actions), task.reward.double(), task.discount
+    on_device = [part.to(options.device) for part in parts]
+    phi, next_phi, reward, discount = (part.numpy() for part in parts)
+    penalty = 1e-3 * float(before.vector.abs().max())
+    start = complementary(before, penalty).x
+
+    def moments() -> tuple[np.ndarray, np.ndarray]:
+        return phi.T @ (phi - discount[:, None] * next_phi) / n, phi.T @ reward / n
+
+    def lemke() -> np.ndarray:
+        A, b = moments()
+        z = lcp_lemke(np.block([[A, -A], [-A, A]]), np.r_[penalty - b, penalty + b]).z
+        return z[: len(b)] - z[len(b) :]
+
+    def residual(x: Tensor) -> float:
+        A, b = map(torch.from_numpy, moments())
+        return l1_residual(b - A @ x, x, penalty) / float(b.abs().max())
+
+    def solve(start: Tensor | None = None) -> Tensor:
+        return complementary(System.td(*on_device), penalty, start=start).x.cpu()
+
+    lcp_lemke(np.eye(2), -np.ones(2))  # compiles it
+    name = f"L1-TD, {n:,} × {len(start):,}, {start.count_nonzero()} active"
+    yield Contest(f"{name}, cold", {OURS: solve, "quantecon": lemke}, residual, {"quantecon": 20})
+    yield Contest(f"{name}, warm", {OURS: lambda: solve(start), "cold": solve}, residual, {"cold": 4})
+
+
+ROWS = {"path": path_rows, "point": point_rows, "omp": omp_rows, "td": td_rows, "small": small_rows, "huge": huge_rows}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=list(ROWS)[:-1], metavar="ROW", help="all but huge by default")
+    parser.add_argument("--size", nargs=2, type=int, default=[2000, 8000], metavar=("N", "K"), help="of large rows")
+    parser.add_argument("--dictionaries", nargs="+", choices=DICTIONARIES, default=list(DICTIONARIES))
+    parser.add_argument("--device", type=torch.device, default="cpu", help="where torchvfa runs; the peers use the CPU")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if unknown := set(options.rows) - ROWS.keys():
+        parser.error(f"ROW must be among {', '.join(ROWS)}, got {', '.join(sorted(unknown))}")
+    warnings.simplefilter("ignore")  # the peers' convergence warnings: the table shows their residuals
+    header = ["work", "torchvfa, ms", "residual", "peers, ms (residual if above 1e-6)", "speed-up (target)"]
+    print_table(header, (contest.run() for row in options.rows for contest in ROWS[row](options)))
+
+
+if __name__ == "__main__":
+    main()
