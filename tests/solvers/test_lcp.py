@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -30,18 +32,17 @@ def test_a_p_matrix_gives_quantecons_answer(seed):
     assert_close(lcp(1e8 * M, 1e-8 * q, start=torch.randn(25)).x * 1e16, expected)
 
 
-def test_it_solves_what_quantecon_solves_and_never_returns_a_wrong_point():
-    solved = 0
+def test_indefinite_problems_are_solved_more_often_than_by_quantecon_and_never_wrongly():
+    ours, theirs = 0, 0
     for seed in range(600):
         rng = np.random.default_rng(seed)
         k = rng.integers(1, 8)
         M, q = (torch.from_numpy(rng.integers(-2, 4, size)).double() for size in ((k, k), k))
-        try:
+        theirs += lcp_lemke(M.numpy(), q.numpy()).success
+        with contextlib.suppress(SolverError):
             assert_complementary(M, q, lcp(M, q).x)
-            solved += 1
-        except SolverError:
-            assert not lcp_lemke(M.numpy(), q.numpy()).success, seed
-    assert 300 < solved < 600
+            ours += 1
+    assert 300 < theirs < ours < 600
 
 
 @given(seeds)

@@ -16,89 +16,93 @@ class Basis:
     in m + 1 unknowns; one more, which moves the *driver* at unit rate, makes them square. That matrix stays invertible
     where M's active block is singular, so folds and exchanges of dependent columns need no rule of their own.
 
-    Slacks are held in their units. A driver or blocker is named by a number: v for the slack of variable v, and ~s for
-    the unknown in slot s.
+    A driver is named by a number: v for the slack of variable v, and ~s for the unknown in slot s.
 
     Attributes:
         variables, rows: The variable in each slot, as a list and as a tensor.
+        active: The set of them.
         columns: ``(slots, N + 1)``: what a unit of each unknown adds to each slack.
         edges: ``(slots, slots)``: row s is the move that raises the slack of slot s alone.
-        direction: ``(slots,)``: the move that raises the driver alone, or lowers it if it is t.
+        direction: ``(slots,)``: the move that raises the driver alone, or lowers it if it is t. Only `grow` rebinds it.
     """
 
-    def __init__(self, problem: Problem, cover: Tensor, variables: list[int], driver: int) -> None:
-        self._system, self._per_unit = problem.system, problem.unit.reciprocal()
-        self.variables, self.driver = list(variables), driver
-        self.rows = torch.tensor(variables, device=cover.device)
-        self.free = [slot for slot in range(len(variables) - 1, 0, -1) if variables[slot] == FREE]
-        self._hold(cover.new_zeros(len(variables), len(cover) + 1))
-        torch.mul(cover, self._per_unit, out=self._slack_columns[0])
-        self.edges, self.direction = cover.new_zeros(len(variables), len(variables)), cover.new_zeros(len(variables))
-        if len(self.free) + 1 == len(variables) and driver == ~0:
-            self.direction[0] = -1
-        else:
-            slots = (self.rows != FREE).nonzero()[:, 0]
-            self._slack_columns[slots] = self._system.columns(self.rows[slots]).T * self._per_unit
+    def __init__(self, problem: Problem, cover: Tensor, rows: Tensor, driver: int) -> None:
+        self._system, self._unit, self.driver = problem.system, problem.unit, driver
+        self.variables, self.rows = rows.tolist(), rows.clone()
+        self.active, size = set(self.variables) - {FREE}, len(self.variables)
+        self.free = [slot for slot in range(size - 1, 0, -1) if self.variables[slot] == FREE]
+        self._hold(cover.new_zeros(size, cover.shape[0] + 1), cover.new_zeros(size, size))
+        self._slack_columns[0], self.direction = cover, cover.new_zeros(size)
+        if self.active:
+            slots = self.slots()
+            self._slack_columns[slots] = self._system.columns(rows[slots]).T
+        if self.active or driver != ~0:
             self.refactor()
+        else:
+            self.direction[0] = -1
 
-    def __len__(self) -> int:
-        return len(self.variables) - len(self.free) - 1
+    def slots(self) -> Tensor:
+        """The slots that hold a variable."""
+        return (self.rows != FREE).nonzero()[:, 0]
 
     def grow(self) -> None:
         """Add free slots."""
         size = len(self.variables)
-        extra = max(16, size // 4)
+        extra = max(24, size // 6)
         self.variables += [FREE] * extra
         self.free += range(size + extra - 1, size - 1, -1)
         self.rows, self.direction = pad(self.rows, (0, extra), value=FREE), pad(self.direction, (0, extra))
-        self.edges = pad(self.edges, (0, extra, 0, extra))
-        self._hold(pad(self.columns, (0, 0, 0, extra)))
+        self._hold(pad(self.columns, (0, 0, 0, extra)), pad(self.edges, (0, extra, 0, extra)))
 
     def rates(self, out: Tensor) -> Tensor:
         """How fast each slack changes along the direction."""
-        return torch.mv(self._transposed, self.direction, out=out)
+        return torch.mv(self._equations, self.direction, out=out)
 
     def enter(self, variable: int, rate: Tensor) -> int:
         """Hold at zero the slack that fell at ``rate``, and drive its variable instead. Returns the slot."""
         slot = self.free.pop()
-        effects = torch.mv(self.edges, self._transposed[variable])
-        effects[slot] = -1
-        self.edges.addr_(effects, self.direction.div_(rate), alpha=-1)
+        torch.mv(self.edges, self._equations[variable], out=self._effects)[slot] = -1
+        self.edges.addcmul_(self._effects_upright, self.direction.div_(rate), value=-1)
         self.rows[slot] = self.variables[slot] = variable
-        torch.mul(self._system.column(variable), self._per_unit, out=self._slack_columns[slot])
-        self.direction.addmv_(self.edges.T, self.columns[slot].take(self.rows), beta=0, alpha=-1)
-        self.direction[slot] = 1
+        self.active.add(variable)
+        self._system.write_column(variable, self._slack_columns[slot])
+        self.direction.addmv_(self._moves, self.columns[slot].take(self.rows), beta=0, alpha=-1)[slot] = 1
         self.driver = ~slot
         return slot
 
     def leave(self, slot: int) -> int:
         """Hold the variable in ``slot`` where it is, and drive its slack instead. Returns the variable."""
-        effects = self.edges[:, slot]
-        self.edges.addr_(effects / self.direction[slot], self.direction, alpha=-1)
+        effects, edge = self._moves[slot], self.edges[slot]
+        torch.div(effects, self.direction[slot], out=self._effects)
+        self.edges.addcmul_(self._effects_upright, self.direction, value=-1)
         effects.zero_()
-        self.direction.copy_(self.edges[slot])
-        self.edges[slot].zero_()
+        self.direction.copy_(edge)
+        edge.zero_()
         self.driver = self.variables[slot]
         self.rows[slot] = self.variables[slot] = FREE
+        self.active.remove(self.driver)
         self.free.append(slot)
         return self.driver
 
-    def refine(self, errors: Tensor) -> None:
-        """Correct the direction, given the rates of the active slacks, which should be zero."""
-        self.direction.addmv_(self.edges.T, errors, alpha=-1)
+    def refine(self, rates: Tensor) -> None:
+        """Correct the direction, given the ``rates`` of the slacks, which should be zero for the active ones."""
+        self.direction.addmv_(self._moves, rates.take(self.rows), alpha=-1)
 
     def refactor(self) -> None:
         """Recompute the edges and the direction from the columns, which sheds the rounding of past updates."""
-        equations = self._transposed[self.rows]
+        equations, units, taken = self._equations[self.rows], self._unit[self.rows], self.rows != FREE
         if self.driver >= 0:
-            equations[0] = self._transposed[self.driver]
+            equations[0], units[0] = self._equations[self.driver], self._unit[self.driver]
         else:
-            equations[0, ~self.driver] = -1 if self.driver == ~0 else 1
-        equations[:, self.free] = 0
-        equations[self.free, self.free] = 1
-        self.edges = torch.linalg.inv_ex(equations).inverse.T.contiguous()
-        self.direction = self.edges[0].clone()
-        self.edges[[0, *self.free]] = 0
+            equations[0, ~self.driver], units[0] = -1 if self.driver == ~0 else 1, 1
+        taken[0] = True
+        equations.div_(units[:, None]).mul_(taken).diagonal().add_(~taken)
+        torch.mul(torch.linalg.inv_ex(equations).inverse, taken / units, out=self._moves)
+        self.direction.copy_(self.edges[0])
+        self.edges[0] = 0
 
-    def _hold(self, columns: Tensor) -> None:
-        self.columns, self._transposed, self._slack_columns = columns, columns.T, columns[:, :-1]
+    def _hold(self, columns: Tensor, edges: Tensor) -> None:
+        """Keep views too, because making one costs as much as using it."""
+        self.columns, self._equations, self._slack_columns = columns, columns.T, columns[:, :-1]
+        self.edges, self._moves, self._effects = edges, edges.T, edges.new_empty(edges.shape[0])
+        self._effects_upright = self._effects.unsqueeze(1)

@@ -1,5 +1,7 @@
 """Systems that are made from another, and the checks of the arguments that make them."""
 
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor
 
 from torchvfa.inputs import as_tensor, as_vector, check_entries, check_number
 from torchvfa.solvers.system import System
+
+_FETCH_AHEAD = 500_000  # the cost of a column above which it pays to guess the next ones
 
 
 class Ridged(System):
@@ -38,47 +42,91 @@ class Ridged(System):
         return self._system.norms().hypot(self._ridge.sqrt())
 
 
+class Cached(System):
+    """Another system whose columns are kept, and fetched in growing blocks where one at a time would be slow."""
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self._columns: dict[int, Tensor] = {}
+        self.vector, self.symmetric, self.column_cost = system.vector, system.symmetric, system.column_cost
+
+    def expect(self, feature: int, ranks: Tensor) -> None:
+        if feature not in self._columns and self.column_cost > _FETCH_AHEAD:
+            queue = (other for other in ranks.view(-1, len(self)).amin(0).argsort().tolist() if other not in self._columns)
+            self._fetch([feature, *islice(queue, 12 + len(self._columns) // 8)])
+
+    def columns(self, index: Tensor) -> Tensor:
+        self._fetch(features := index.tolist())
+        return torch.stack([self._columns[feature] for feature in features]).T
+
+    def column(self, feature: int) -> Tensor:
+        if feature not in self._columns:
+            self._columns[feature] = self._system.column(feature)
+        return self._columns[feature]
+
+    def block(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return super().block(rows, columns) if self.column_cost > _FETCH_AHEAD else self._system.block(rows, columns)
+
+    def product(self, x: Tensor) -> Tensor:
+        return self._system.product(x)
+
+    def norms(self) -> Tensor:
+        return self._system.norms()
+
+    def _fetch(self, features: list[int]) -> None:
+        if missing := sorted(set(features) - self._columns.keys()):
+            columns = self._system.columns(torch.tensor(missing, device=self.vector.device))
+            self._columns.update(zip(missing, columns.T.contiguous().unbind(), strict=True))
+
+
 class Signed(System):
     """Another system in the 2k variables z = [x⁺; x⁻], where x = x⁺ − x⁻: [[A, −A], [−A, A]] and [b; −b]."""
 
     def __init__(self, system: System) -> None:
         self._system, self._k = system, len(system)
-        self._columns: dict[int, Tensor] = {}  # features often leave and come back
         self.vector, self.column_cost = _mirror(system.vector), system.column_cost
+        self._signs, *self._mirrors = _signs(self._k, self.vector.device)
 
     @property
     def symmetric(self) -> bool:
         return self._system.symmetric
 
-    def columns(self, index: Tensor) -> Tensor:
-        return _mirror(self._system.columns(index % self._k) * self._signs(index))
+    def expect(self, feature: int, ranks: Tensor) -> None:
+        self._system.expect(feature % self._k, ranks)
 
-    def column(self, feature: int) -> Tensor:
-        column = self._columns.get(feature % self._k)
-        if column is None:
-            column = self._columns[feature % self._k] = self._system.column(feature % self._k)
-        return torch.cat([column, -column] if feature < self._k else [-column, column])
+    def columns(self, index: Tensor) -> Tensor:
+        return _mirror(self._system.columns(index % self._k).T * self._signs[index, None], dim=1).T
+
+    def write_column(self, feature: int, out: Tensor) -> None:
+        negative, feature = divmod(feature, self._k)
+        torch.mul(self._mirrors[negative], self._system.column(feature), out=out.view(2, -1))
 
     def block(self, rows: Tensor, columns: Tensor) -> Tensor:
-        if len(rows) > self._k:  # most features are there with both signs
-            features, places = (columns % self._k).unique(return_inverse=True)
-            return _mirror(self._system.columns(features)[:, places] * self._signs(columns))[rows]
+        if rows.shape[0] > self._k:  # most features are there with both signs
+            return super().block(rows, columns)
         features = rows % self._k
         block = self._system.block(features, features if columns is rows else columns % self._k)
-        return (block * self._signs(columns)).mul_(self._signs(rows)[:, None])
+        return (block * self._signs.take(columns)).mul_(self._signs.take(rows).unsqueeze(1))
 
     def product(self, x: Tensor) -> Tensor:
-        return _mirror(self._system.product(join_signs(x)).T, dim=1).T
+        return _mirror(self._system.product(join_signs(x)))
 
-    def sketch(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        mix, products, radius = self._system.sketch(join_signs(x))
-        return mix, _mirror(products, dim=1), radius
+    def products(self, support: Tensor, points: Tensor) -> Tensor:
+        return _mirror(self._system.products(support % self._k, points * self._signs[support]), dim=1)
+
+    def sketch(self, support: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        sketch = self._system.sketch(support % self._k, points * self._signs[support])
+        return sketch and (sketch[0], _mirror(sketch[1], dim=1), sketch[2])
 
     def norms(self) -> Tensor:
         return torch.cat([self._system.norms()] * 2)
 
-    def _signs(self, index: Tensor) -> Tensor:
-        return torch.where(index < self._k, 1.0, -1.0)
+
+@lru_cache(maxsize=16)
+def _signs(k: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The sign of each of 2k variables, then ``(2, 1)`` signs of the halves of a positive column and a negative one."""
+    halves = torch.tensor([[1], [-1]], dtype=torch.float64, device=device)
+    return halves.expand(2, k).flatten(), halves, -halves
 
 
 def split_signs(x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Features:
     """
 
     def __init__(self, matrix: Tensor) -> None:
-        self.rows, self.entries = matrix.T, matrix.numel()
+        self._matrix, self.rows, self.entries = matrix, matrix.T, matrix.numel()
         self.n, self.k = matrix.shape
         self._multiplier, self._zero = self.rows, matrix.new_zeros(self.k)
 
@@ -33,12 +33,16 @@ class Features:
         """``(n,)``: one feature, dense."""
         return self.rows[feature]
 
+    def combine(self, weights: Tensor) -> Tensor:
+        """``(n,)``: Φ times ``(k,)`` weights."""
+        return torch.mv(self._matrix, weights)
+
     def correlate(self, signals: Tensor) -> Tensor:
-        """``(m, k)``: the inner products of dense ``(m, n)`` signals with every feature."""
-        return signals @ self.rows.T  # several times faster than the transposed product
+        """``(m, k)``: the mean products of dense ``(m, n)`` signals with every feature."""
+        return (signals / self.n) @ self.rows.T  # several times faster than the transposed product
 
     def mean_products(self, signal: Tensor) -> Tensor:
-        """``(k,)``: `correlate` for one ``(n,)`` signal, divided by n, in a single operation."""
+        """``(k,)``: `correlate` for one ``(n,)`` signal, in a single operation."""
         return torch.addmv(self._zero, self._multiplier, signal, beta=0, alpha=1 / self.n)
 
     def squares(self) -> Tensor:
@@ -57,7 +61,8 @@ class SparseFeatures(Features):
     """A sparse ``(n, k)`` matrix Φ, in two layouts: one selects features quickly, the other multiplies quickly."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self.rows = matrix.to_sparse_coo().t().coalesce()
+        self._matrix = matrix.to_sparse_coo()
+        self.rows = self._matrix.t().coalesce()
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch calls this layout a beta
             self._multiplier = self.rows.to_sparse_csr()
         self.n, self.k = matrix.shape
@@ -68,7 +73,7 @@ class SparseFeatures(Features):
         return self.take(torch.tensor([feature], device=self.rows.device)).to_dense()[0]
 
     def correlate(self, signals: Tensor) -> Tensor:
-        return (self._multiplier @ signals.T.contiguous()).T
+        return (self._multiplier @ signals.T.contiguous()).div_(self.n).T
 
     def squares(self) -> Tensor:
         values = self.rows.values()
@@ -96,5 +101,7 @@ def as_features(name: str, value: Any, like: Features | None = None) -> tuple[Fe
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     """The dense matrix of inner products between the rows of two matrices, either of which may be sparse."""
+    if not (left.is_sparse or right.is_sparse):
+        return left @ right.T
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # as above
         return (left @ right.t()).to_dense()

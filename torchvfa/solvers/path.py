@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -10,15 +11,18 @@ from torch.nn.functional import pad
 
 from torchvfa.inputs import as_vector, check_callable, check_count, check_number
 from torchvfa.solvers.basis import FREE
-from torchvfa.solvers.derived import join_signs, per_feature, split_signs, with_ridge
+from torchvfa.solvers.derived import Cached, Signed, join_signs, per_feature, split_signs, with_ridge
+from torchvfa.solvers.knots import Knot, tabulate
 from torchvfa.solvers.problem import MARGINS, TOLERANCE, Outcome, Problem, step_limit, violations
 from torchvfa.solvers.pursuit import select
 from torchvfa.solvers.settle import settle
 from torchvfa.solvers.solution import Path, Status, deliver
 from torchvfa.solvers.system import System
 from torchvfa.solvers.tracing import StopRule, Trace, trace_on_working_set, trace_whole
-from torchvfa.solvers.walk import Knot, Limits, tabulate
+from torchvfa.solvers.walk import Limits
 from torchvfa.solvers.working_set import is_small
+
+_WORTH_KEEPING = 100_000  # the cost of a column
 
 
 def homotopy(
@@ -85,9 +89,15 @@ class L1Options:
             ),
         )
 
+    @cached_property
+    def signed(self) -> Signed:
+        """The system in non-negative variables. All attempts share it, and so the columns that it has fetched."""
+        signed = Signed(self.system)
+        return Signed(Cached(self.system)) if is_small(signed) and signed.column_cost > _WORTH_KEEPING else signed
+
     def problem(self, margin: float) -> Problem:
         """The problem at ``penalty``."""
-        return Problem.l1(self.system, self.penalty * self.factors, margin)
+        return Problem.l1(self.signed, self.penalty * self.factors, margin)
 
     def origin(self) -> tuple[Tensor, float]:
         """Where the path starts: the fit of the unpenalised features, and the least penalty that admits no other."""
@@ -171,7 +181,7 @@ def _admit_faint_features(trace: Trace, problem: Problem, limits: Limits) -> Tra
 
 def _as_path(trace: Trace, problem: Problem, cover: Tensor, penalty: float) -> Path:
     """Certify the end of a trace, and turn its knots into signed weights."""
-    (levels, variables, values), k, x = tabulate(trace.knots), len(cover) // 2, join_signs(trace.z)
+    (levels, variables, values), k, x = tabulate(trace.knots, len(cover)), len(cover) // 2, join_signs(trace.z)
     levels[-1] = level = 0.0 if trace.status is Status.SOLVED else float(levels[-1])
     slack = problem.slack(trace.z).add_(cover, alpha=level)
     features, places = (variables % k).unique(return_inverse=True)
@@ -187,9 +197,12 @@ def _as_path(trace: Trace, problem: Problem, cover: Tensor, penalty: float) -> P
 
 def _merge_ties(levels: Tensor, weights: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
     """Make one knot of those that only the margins keep apart. A weight that is zero at any of them is zero there."""
+    falls = levels.diff().abs_() > 3e-11 * levels[0]
+    if falls.all():
+        return levels, weights
     effects = weights * units
     moves = torch.linalg.vector_norm(effects.diff(dim=0), dim=1)
-    apart = (moves > 1e-9 * torch.linalg.vector_norm(effects[-1])) | (levels.diff().abs_() > 3e-11 * levels[0])
+    apart = (moves > 1e-9 * torch.linalg.vector_norm(effects[-1])) | falls
     apart[-1:] = True
     first = pad(apart, (1, 0), value=True)
     merged, (knots, features) = weights[first], (weights == 0).nonzero().T

@@ -1,6 +1,7 @@
 """The one problem that the pivoting solvers solve, and the certificate that judges their answers."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import torch
@@ -50,24 +51,27 @@ class Problem:
         scale = float(sizes.max()) or 1.0
         unit = norms * (sizes / norms).nan_to_num_(0, 0).max()
         unit = unit.clamp_(max=scale).masked_fill_(unit <= 1e-100 * scale, scale)
-        margins = torch.empty(len(unit), dtype=unit.dtype, device="cpu")
-        margins.uniform_(margin, 2 * margin, generator=torch.Generator().manual_seed(len(unit) + int(1 / margin)))
-        return cls(system, offset, unit, margins.to(unit.device), scale)
+        return cls(system, offset, unit, _margins(unit.shape[0], margin, unit.device), scale)
 
     @classmethod
-    def l1(cls, system: System, bounds: Tensor, margin: float) -> Self:
+    def l1(cls, signed: Signed, bounds: Tensor, margin: float) -> Self:
         """b − Ax ∈ bounds·∂‖x‖₁, in z = [x⁺; x⁻]. The slacks are bounds ∓ (b − Ax), so q = [bounds − b; bounds + b]."""
-        signed = Signed(system)
         return cls.of(signed, torch.cat([bounds, bounds]).sub_(signed.vector), signed.norms(), margin)
 
     def slack(self, z: Tensor) -> Tensor:
         """q + M·z."""
-        return self.offset + self.system.product(z[:, None])[:, 0]
+        return self.offset + self.system.product(z.unsqueeze(1)).squeeze(1)
 
     def judge(self, outcome: Outcome) -> tuple[float, Status]:
         """An outcome's relative residual, and its status in the light of that."""
         residual = float(violations(outcome.z, outcome.slack).max()) / self.scale
         return residual, Status.INACCURATE if outcome.status.ok and not residual <= TOLERANCE else outcome.status
+
+
+@lru_cache(maxsize=16)
+def _margins(size: int, margin: float, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(size + int(1 / margin))
+    return (margin + margin * torch.rand(size, generator=generator, dtype=torch.float64, device="cpu")).to(device)
 
 
 def violations(z: Tensor, slack: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ class Selection:
         self._correlation = system.vector.reshape(len(system), -1).T.contiguous()
         self._lower, self._pivots = self._own.new_empty(32, len(system)), self._own.new_empty(32)
         self._chosen = torch.empty(32, dtype=torch.long, device=self._own.device)  # order, for indexing
+        self.floor = 0.0
         self._squares, self.scores = self._score(self._correlation, self._left)
         self.floor = _NEGLIGIBLE * float(self.scores.max())
         self._rank()
@@ -117,7 +118,7 @@ class Selection:
         scores = squares * self._weights
         if left is not None:
             share = left * self._weights
-            scores = torch.where(share > _DEPENDENT, scores / share, 0)
+            scores = torch.where((share > _DEPENDENT) & (scores > self.floor), scores / share, 0)
         return squares, scores
 
     def _rank(self) -> None:

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from torchvfa.solvers.knots import Knot
 from torchvfa.solvers.problem import Outcome, Problem, violations
 from torchvfa.solvers.solution import Status
-from torchvfa.solvers.walk import Knot, Limits, Walk
+from torchvfa.solvers.walk import Limits, Walk
 from torchvfa.solvers.working_set import WorkingSet, is_small
 
 _EXCHANGES = 30

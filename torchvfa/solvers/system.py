@@ -11,6 +11,7 @@ from torchvfa.inputs import as_matrix, as_tensor, as_vector, check_entries, chec
 from torchvfa.solvers.features import Features, as_features, features_of, inner_products
 
 _SKETCH_STRIDE = 14
+_WHOLE_PASS = 4_000_000  # up to this many entries, reading all features is faster than gathering a few
 
 
 class System:
@@ -78,7 +79,7 @@ class System:
 
     def columns(self, index: Tensor) -> Tensor:
         """The dense ``(k, m)`` columns of A at an ``(m,)`` int64 ``index``."""
-        return self._given[:, index]
+        return self._given.T.index_select(0, index).T
 
     def column(self, feature: int) -> Tensor:
         """One ``(k,)`` column of A. Callers do not write to it."""
@@ -86,9 +87,16 @@ class System:
             return self.columns(torch.tensor([feature], device=self.vector.device))[:, 0]
         return self._matrix[:, feature]
 
+    def write_column(self, feature: int, out: Tensor) -> None:
+        """Put one column of A in a contiguous ``(k,)`` tensor."""
+        out.copy_(self.column(feature))
+
+    def expect(self, feature: int, ranks: Tensor) -> None:
+        """Hear that a column is needed next, and that those of lowest ``ranks`` are likely to follow."""
+
     def block(self, rows: Tensor, columns: Tensor) -> Tensor:
         """The dense part of A where int64 ``rows`` and ``columns`` meet."""
-        return self.columns(columns)[rows] if self._matrix is None else self._matrix[rows[:, None], columns]
+        return self.columns(columns).T.index_select(1, rows).T
 
     def restricted(self, index: Tensor) -> "System":
         """The system on the features at ``index`` alone."""
@@ -98,14 +106,18 @@ class System:
         """A·x, for x of shape ``(k, m)``."""
         return self._given @ x
 
-    def sketch(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A·x to within a bound, for many ``(k, m)`` points along a path.
+    def products(self, support: Tensor, points: Tensor) -> Tensor:
+        """``(p, k)``: (A·x)ᵀ for each of ``(p, m)`` points, given as weights on an ``(m,)`` support."""
+        return self.product(points.new_zeros(len(self), len(points)).index_add_(0, support, points.T)).T
+
+    def sketch(self, support: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        """`products` to within a bound, for many points along a path, or None if that would be no cheaper.
 
         Returns:
-            ``(m, r)`` weights and ``(r, k)`` vectors whose product is near (A·x)ᵀ, and ``(m,)`` radii. Entry (i, j) is
-            off by at most radius i times norm j.
+            ``(p, r)`` weights and ``(r, k)`` vectors whose product is near the truth, and ``(p,)`` radii. Entry (i, j)
+            is off by at most radius i times norm j.
         """
-        return x.new_ones(x.shape[1]).diag(), self.product(x).T, x.new_zeros(x.shape[1])
+        return None
 
     def norms(self) -> Tensor:
         """``(k,)``: each feature's root mean square, or √|Aⱼⱼ| given only A."""
@@ -132,6 +144,9 @@ class _Differences:
         now, later = self._features.take(index), self._next_features.take(index) * -self._discount
         return later + now if now.is_sparse else now + later  # torch adds sparse to dense, but not the reverse
 
+    def combine(self, weights: Tensor) -> Tensor:
+        return self._features.combine(weights).addcmul_(self._next_features.combine(weights), self._discount, value=-1)
+
     def one(self, feature: int) -> Tensor:
         return self._features.one(feature).addcmul(self._next_features.one(feature), self._discount, value=-1)
 
@@ -144,7 +159,7 @@ class _Factored(System):
         self.symmetric, self.column_cost = left is right, left.entries
 
     def columns(self, index: Tensor) -> Tensor:
-        return self._correlate(self._right.take(index).to_dense())
+        return self._left.correlate(self._right.take(index).to_dense()).T
 
     def column(self, feature: int) -> Tensor:
         return self._left.mean_products(self._right.one(feature))
@@ -160,35 +175,32 @@ class _Factored(System):
         return _Factored(left, right, self.vector[index], self._norms[index])
 
     def product(self, x: Tensor) -> Tensor:
-        signals = self._signals(x)
-        return torch.zeros_like(x) if signals is None else self._correlate(signals)
+        if x.shape[1] == 1 and self.column_cost <= _WHOLE_PASS:
+            return self._left.mean_products(self._right.combine(x.view(-1))).unsqueeze(1)
+        support = x.any(1).nonzero()[:, 0]
+        return self.products(support, x[support].T).T if len(support) else torch.zeros_like(x)
 
-    def sketch(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        signals = self._signals(x) if x.shape[1] * self._left.n <= self.column_cost else None
-        if signals is None:
-            return super().sketch(x)
+    def products(self, support: Tensor, points: Tensor) -> Tensor:
+        return self._left.correlate(points @ self._right.take(support))
+
+    def sketch(self, support: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        if len(points) * self._left.n > self.column_cost:
+            return None
         # Every R·x is close to the span of a few of them, and Cauchy-Schwarz bounds the effect of what is left.
-        span = torch.linalg.qr(signals.flip(0)[::_SKETCH_STRIDE].T).Q.T
+        signals = points @ self._right.take(support)
+        span = torch.linalg.qr(signals[(len(signals) - 1) % _SKETCH_STRIDE :: _SKETCH_STRIDE].T).Q.T
         mix = signals @ span.T
         left_over = torch.linalg.vector_norm(signals.addmm_(mix, span, alpha=-1), dim=1)
-        return mix, self._correlate(span).T, left_over / math.sqrt(self._left.n)
+        return mix, self._left.correlate(span), left_over / math.sqrt(self._left.n)
 
     def norms(self) -> Tensor:
         return self._norms
-
-    def _signals(self, x: Tensor) -> Tensor | None:
-        """(R·x)ᵀ, or None if x is zero."""
-        support = x.any(1).nonzero()[:, 0]
-        return x[support].T @ self._right.take(support) if len(support) else None
-
-    def _correlate(self, signals: Tensor) -> Tensor:
-        return self._left.correlate(signals / self._left.n).T
 
 
 def _project(name: str, value: Any, features: Features) -> Tensor:
     """Φᵀy/n."""
     targets = _as_targets(name, value, features.n, features.rows.device)
-    return features.mean_products(targets) if targets.ndim == 1 else features.correlate(targets.T / features.n).T
+    return features.mean_products(targets) if targets.ndim == 1 else features.correlate(targets.T).T
 
 
 def _as_targets(name: str, value: Any, length: int, device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """Recording a walk's knots, either on a whole problem or on a working set that is checked against the rest."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import reduce
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,16 +12,17 @@ from torch.nn.functional import pad
 from torchvfa.inputs import check_number
 from torchvfa.solvers.basis import FREE
 from torchvfa.solvers.derived import join_signs
+from torchvfa.solvers.knots import Knot, tabulate
 from torchvfa.solvers.problem import Problem
 from torchvfa.solvers.solution import Status
-from torchvfa.solvers.system import System
-from torchvfa.solvers.walk import Knot, Limits, Walk, tabulate
+from torchvfa.solvers.walk import Limits, Walk
 from torchvfa.solvers.working_set import WorkingSet
 
 StopRule = Callable[[Tensor, Tensor], float | None]
 
 _HORIZON = 1024  # the most knots between two checks
 _PROBES = 4  # the knots that a rough check looks at
+_NEARLY = 256  # the most violators at those for which a thorough check follows at once
 _DOUBTS = 1024  # the most variables to recruit because a bound cannot rule them out
 
 
@@ -84,7 +85,8 @@ class _Route:
     """The knots of a path on a working set. No member of the set should have entered earlier than it does."""
 
     def __init__(self, problem: Problem, cover: Tensor, start: Knot, support: Tensor) -> None:
-        self.working, self.knots = WorkingSet(problem, support), [start.renumbered(support)]
+        places = (start.rows != FREE).cumsum(0).sub_(1).where(start.rows != FREE, FREE)
+        self.working, self.knots = WorkingSet(problem, support), [start._replace(rows=places)]
         self._problem, self._cover = problem, cover
         self._certain = 1  # how many knots are known to suit the variables outside too
 
@@ -106,13 +108,11 @@ class _Route:
         if len(working) == len(self._cover):
             return True
         probes = walked[:: -max(len(walked) // _PROBES, 1)] + ray
-        if probes and working.recruit(self._excess_at(probes)):
+        if probes and ((excess := self._excess_at(probes)) > 0).sum() > _NEARLY:
+            working.recruit(excess)
             self._drop_violated()
             return False
-        unchecked = self.knots[self._certain - 1 :] + ray
-        doubts = self._bound_on_excess(unchecked, self._problem.system.sketch)
-        if (doubts > 0).sum() > _DOUBTS:
-            doubts = self._bound_on_excess(unchecked, partial(System.sketch, self._problem.system))
+        doubts = self._bound_on_excess(self.knots[self._certain - 1 :] + ray)
         recruited = working.recruit(doubts, limit=_DOUBTS)
         if (doubts > 0).sum() <= _DOUBTS:
             self._certain = len(self.knots)
@@ -123,7 +123,7 @@ class _Route:
 
     def _drop_violated(self) -> None:
         """Drop the knots from the first at which one of the latest recruits should be active."""
-        (levels, variables, values), working = tabulate(self.knots), self.working
+        (levels, variables, values), working = tabulate(self.knots, len(self.working)), self.working
         part, recruits = working.problem, working.latest
         slack = torch.addr(part.offset[recruits], levels, self._cover[working.index[recruits]])
         slack.addmm_(values, working.block(recruits, variables).T)
@@ -133,19 +133,24 @@ class _Route:
 
     def _excess_at(self, knots: list[Knot]) -> Tensor:
         """Each outsider's largest excess at these knots, as a share of anyone's largest at the same knot."""
-        (levels, z), problem = self._spread(knots), self._problem
-        excess = self.working.excess(torch.addr(problem.offset, levels, self._cover).add_(problem.system.product(z).T))
+        excess = self.working.excess(self._slacks(*self._tabulate(knots)))
         return excess.div_(excess.amax(1, keepdim=True).abs_().clamp_(1e-100, 1e100)).amax(0)
 
-    def _bound_on_excess(self, knots: list[Knot], sketch: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-        """An upper bound on each outsider's largest excess at these knots."""
-        levels, z = self._spread(knots)
-        mix, products, radius = sketch(z)
-        mix = torch.column_stack([levels, -radius, mix])
-        terms = torch.cat([self._cover[None], self._problem.system.norms()[None], products])
-        lowest = torch.stack([(part @ terms).amin(0) for part in mix.split(32)]).amin(0)
-        return self.working.excess(lowest.add_(self._problem.offset))
+    def _bound_on_excess(self, knots: list[Knot]) -> Tensor:
+        """An upper bound on each outsider's largest excess at these knots. It is exact if a sketch leaves many doubts."""
+        (levels, support, points), problem = self._tabulate(knots), self._problem
+        if sketch := problem.system.sketch(support, points):
+            mix = torch.column_stack([levels, -sketch[2], sketch[0]])
+            terms = torch.cat([self._cover[None], problem.system.norms()[None], sketch[1]])
+            lowest = reduce(torch.minimum, ((part @ terms).amin(0) for part in mix.split(32)))
+            if ((doubts := self.working.excess(lowest.add_(problem.offset))) > 0).sum() <= _DOUBTS:
+                return doubts
+        parts = zip(levels.split(64), points.split(64), strict=True)
+        return self.working.excess(reduce(torch.minimum, (self._slacks(t, support, z).amin(0) for t, z in parts)))
 
-    def _spread(self, knots: list[Knot]) -> tuple[Tensor, Tensor]:
-        levels, variables, values = tabulate(knots)
-        return levels, self.working.spread(values.T, variables)
+    def _slacks(self, levels: Tensor, support: Tensor, points: Tensor) -> Tensor:
+        return self._problem.system.products(support, points).addr_(levels, self._cover).add_(self._problem.offset)
+
+    def _tabulate(self, knots: list[Knot]) -> tuple[Tensor, Tensor, Tensor]:
+        levels, places, points = tabulate(knots, len(self.working))
+        return levels, self.working.index[places], points

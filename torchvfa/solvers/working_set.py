@@ -73,9 +73,9 @@ class WorkingSet(System):
             whole, system=self, offset=whole.offset[index], unit=whole.unit[index], margin=whole.margin[index]
         )
 
-    def spread(self, z: Tensor, places: Tensor | slice = slice(None)) -> Tensor:
-        """Weights at some ``places`` of this set, ``(m, ...)``, as weights on all variables."""
-        return z.new_zeros(len(self._whole.offset), *z.shape[1:]).index_copy_(0, self.index[places], z)
+    def spread(self, z: Tensor) -> Tensor:
+        """Weights on this set, as weights on all variables."""
+        return torch.zeros_like(self._whole.offset).index_copy_(0, self.index, z)
 
     def excess(self, slack: Tensor) -> Tensor:
         """How far ``(..., N)`` slacks are below their margins, in their units. Minus infinity for members."""
