@@ -32,6 +32,7 @@ class Basis:
         self.active, size = set(self.variables) - {FREE}, len(self.variables)
         self.free = [slot for slot in range(size - 1, 0, -1) if self.variables[slot] == FREE]
         self._hold(cover.new_zeros(size, cover.shape[0] + 1), cover.new_zeros(size, size))
+        self._block: Tensor | None = None  # the equations of the active slacks, kept only for `refine`
         self._slack_columns[0], self.direction = cover, cover.new_zeros(size)
         if self.active:
             slots = self.slots()
@@ -53,6 +54,7 @@ class Basis:
         self.free += range(size + extra - 1, size - 1, -1)
         self.rows, self.direction = pad(self.rows, (0, extra), value=FREE), pad(self.direction, (0, extra))
         self._hold(pad(self.columns, (0, 0, 0, extra)), pad(self.edges, (0, extra, 0, extra)))
+        self._block = None if self._block is None else pad(self._block, (0, extra, 0, extra))
 
     def rates(self, out: Tensor) -> Tensor:
         """How fast each slack changes along the direction."""
@@ -66,8 +68,12 @@ class Basis:
         self.rows[slot] = self.variables[slot] = variable
         self.active.add(variable)
         self._system.write_column(variable, self._slack_columns[slot])
-        self.direction.addmv_(self._moves, self.columns[slot].take(self.rows), beta=0, alpha=-1)[slot] = 1
+        disturbance = self.columns[slot].take(self.rows)
+        self.direction.addmv_(self._moves, disturbance, beta=0, alpha=-1)[slot] = 1
         self.driver = ~slot
+        if self._block is not None:
+            self._block[slot], self._block[:, slot] = self._equations[variable], disturbance
+            self.refine()
         return slot
 
     def leave(self, slot: int) -> int:
@@ -82,11 +88,16 @@ class Basis:
         self.rows[slot] = self.variables[slot] = FREE
         self.active.remove(self.driver)
         self.free.append(slot)
+        if self._block is not None:
+            self._block[slot] = 0
+            self.refine()
         return self.driver
 
-    def refine(self, rates: Tensor) -> None:
-        """Correct the direction, given the ``rates`` of the slacks, which should be zero for the active ones."""
-        self.direction.addmv_(self._moves, rates.take(self.rows), alpha=-1)
+    def refine(self) -> None:
+        """Correct the direction so that the active slacks stay still. Once asked, it does so after every pivot."""
+        if self._block is None:
+            self._block = self._equations[self.rows]
+        self.direction.addmv_(self._moves, torch.mv(self._block, self.direction), alpha=-1)
 
     def refactor(self) -> None:
         """Recompute the edges and the direction from the columns, which sheds the rounding of past updates."""

@@ -52,7 +52,9 @@ class Cached(System):
 
     def expect(self, feature: int, ranks: Tensor) -> None:
         if feature not in self._columns and self.column_cost > _FETCH_AHEAD:
-            queue = (other for other in ranks.view(-1, len(self)).amin(0).argsort().tolist() if other not in self._columns)
+            queue = (
+                other for other in ranks.view(-1, len(self)).amin(0).argsort().tolist() if other not in self._columns
+            )
             self._fetch([feature, *islice(queue, 12 + len(self._columns) // 8)])
 
     def columns(self, index: Tensor) -> Tensor:
@@ -136,7 +138,8 @@ def split_signs(x: Tensor) -> Tensor:
 
 def join_signs(z: Tensor) -> Tensor:
     """x = x⁺ − x⁻."""
-    return torch.sub(*z.chunk(2))
+    k = z.shape[0] // 2
+    return z[:k] - z[k:]
 
 
 def _mirror(tensor: Tensor, dim: int = 0) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchvfa.inputs import as_matrix, as_tensor
 
-_CACHED_ENTRIES = 2**17  # what stays in a core's cache between two operations
+_CACHED_ENTRIES = 2**16  # what stays in a core's cache between two operations
 
 
 class Features:
@@ -47,14 +47,16 @@ class Features:
 
     def squares(self) -> Tensor:
         """``(k,)``: each feature's sum of squares."""
-        if self.rows.is_contiguous() or self.entries <= _CACHED_ENTRIES or not self.rows.is_cpu:
+        if self.entries <= _CACHED_ENTRIES:
+            return (self._matrix * self._matrix).sum(0)
+        if self.rows.is_contiguous() or not self.rows.is_cpu:
             return torch.linalg.vector_norm(self.rows, dim=1).square_()
         # On a CPU, a norm across rows is four times slower than this.
-        chunks = self.rows.T.split(math.ceil(_CACHED_ENTRIES / self.k))
-        total = torch.zeros_like(chunks[0])
+        *chunks, last = self._matrix.split(math.ceil(_CACHED_ENTRIES / self.k))
+        total = last.new_zeros((chunks or [last])[0].shape)
         for chunk in chunks:
-            total[: len(chunk)].addcmul_(chunk, chunk)
-        return total.sum(0)
+            total.addcmul_(chunk, chunk)
+        return total.sum(0).add_((last * last).sum(0))
 
 
 class SparseFeatures(Features):

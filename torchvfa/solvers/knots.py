@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 

@@ -173,7 +173,7 @@ def _admit_faint_features(trace: Trace, problem: Problem, limits: Limits) -> Tra
     if (violations(trace.z, problem.slack(trace.z)) <= TOLERANCE * problem.unit).all():
         return trace
     outcome = settle(problem, trace.z, limits)
-    if problem.judge(outcome)[1] is not Status.SOLVED or outcome.z.count_nonzero() > limits.active:
+    if not outcome or problem.judge(outcome)[1] is not Status.SOLVED or outcome.z.count_nonzero() > limits.active:
         return trace
     last = Knot.start(problem, problem.unit, outcome.z, 0)
     return trace._replace(knots=[*trace.knots, last], z=outcome.z, steps=trace.steps + outcome.steps)
@@ -181,16 +181,20 @@ def _admit_faint_features(trace: Trace, problem: Problem, limits: Limits) -> Tra
 
 def _as_path(trace: Trace, problem: Problem, cover: Tensor, penalty: float) -> Path:
     """Certify the end of a trace, and turn its knots into signed weights."""
-    (levels, variables, values), k, x = tabulate(trace.knots, len(cover)), len(cover) // 2, join_signs(trace.z)
+    knots, k, x = trace.knots, cover.shape[0] // 2, join_signs(trace.z)
+    if len(knots) > 2:
+        knots = [knots[0], *knots[2:]]  # the first segment is only as long as a margin
+    levels, variables, values = tabulate(knots, 2 * k)
     levels[-1] = level = 0.0 if trace.status is Status.SOLVED else float(levels[-1])
     slack = problem.slack(trace.z).add_(cover, alpha=level)
     features, places = (variables % k).unique(return_inverse=True)
-    weights = values.new_zeros(len(values), len(features)).index_add_(1, places, values.where(variables < k, -values))
+    weights = values.new_zeros(len(knots), features.shape[0])
+    weights.index_add_(1, places, values.where(variables < k, -values))
     for variable, knot in trace.frozen.items():
-        weights[knot:, features == variable % k] = x[variable % k]
+        weights[max(knot - 1, 1) :, features == variable % k] = x[variable % k]
         slack[variable % k :: k] = 0
-    levels, weights = _merge_ties(levels, weights, problem.unit[features])
-    weights[-1] = x[features]
+    levels, weights = _merge_ties(levels, weights, problem.unit.take(features))
+    weights[-1] = x.take(features)
     residual, status = problem.judge(Outcome(trace.z, slack, trace.steps, trace.status))
     return Path(x, trace.steps, residual, status, penalty + level, levels.add_(penalty), features, weights)
 

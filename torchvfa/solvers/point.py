@@ -79,12 +79,13 @@ def _complementary(options: L1Options, start: Tensor) -> Solution:
         found = status is Status.SOLVED and outcome.z.count_nonzero() <= limits.active
         return Solution(join_signs(outcome.z), steps, residual, status, options.penalty) if found else None
 
-    if options.system.symmetric or start.any():
-        # On its way, the direct route may hold more features than its answer. If A is not symmetric it may also
-        # wander, and is then worth only as many steps as the path is likely to take.
-        budget = limits.steps if options.system.symmetric else min(limits.steps, 50 + 4 * int(start.count_nonzero()))
-        if solution := certified(settle(problem, split_signs(start), Limits(budget, 2 * limits.active))):
-            return solution
+    # On its way, the direct route may hold more features than its answer. If A is not symmetric a walk may also
+    # wander, and is then worth only as many steps as the path is likely to take: none from a cold start.
+    symmetric, known = options.system.symmetric, int(start.count_nonzero())
+    budget = Limits(min(limits.steps, 50 + 4 * known) if known and not symmetric else limits.steps, 2 * limits.active)
+    direct = settle(problem, split_signs(start), budget, walk=symmetric or known > 0)
+    if direct and (solution := certified(direct)):
+        return solution
     path = follow_path(options)
     steps += path.steps
     if path.status not in (Status.SOLVED, Status.STOPPED, Status.MAX_STEPS):
@@ -99,7 +100,8 @@ def _lcp_attempts(system: System, start: Tensor, limits: Limits) -> Iterator[tup
     q = system.vector
     norms = system.columns(torch.arange(len(q), device=q.device)).abs_().amax(1)
     problem = Problem.of(system, q, norms, MARGINS[0])
-    yield problem, settle(problem, start.clamp_min(0), limits)
+    if direct := settle(problem, start.clamp_min(0), limits):
+        yield problem, direct
     yield problem, _lemke(problem, torch.ones_like(q), limits)
     problem = Problem.of(system, q, norms, MARGINS[1])
     yield problem, _lemke(problem, problem.unit, limits)

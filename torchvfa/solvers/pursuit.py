@@ -15,7 +15,7 @@ from torchvfa.solvers.solution import Pursuit, Status, deliver
 from torchvfa.solvers.system import System
 from torchvfa.solvers.working_set import is_small
 
-_POOL = 640  # the candidates in a rehearsal
+_POOL = 384  # the candidates in a rehearsal
 _AHEAD = 64  # the most choices that it foresees
 
 
@@ -73,12 +73,12 @@ def _certify(system: System, selection: Selection) -> Pursuit:
     order = torch.tensor(selection.order, dtype=torch.long, device=b.device)
     fits, residual = b.new_zeros(1, 0, *b.shape[1:]), 0.0
     if size:
-        block, targets = system.block(order, order), b[order].view(size, -1)
+        block, targets = system.block(order, order), b.index_select(0, order).view(size, -1)
         fits = selection.nested_fits(order, block, targets)
-        norms = system.norms()
-        scale = (b.reshape(len(b), -1).abs().amax(1) / norms).nan_to_num_(0, 0).max()
-        errors = (fits[1:].mT @ block.T - targets.T).abs_().amax(1).div_(norms[order] * scale.clamp_min(1e-100))
-        residuals = errors.tril_().amax(1).tolist()
+        norms = system.norms().unsqueeze(1)
+        scale = max(float((b.reshape(len(system), -1) / norms).nan_to_num_(0, 0, 0).abs_().max()), 1e-100)
+        errors = (fits[1:].mT @ block.T).sub_(targets.T).abs_().amax(1).div_(norms.take(order))
+        residuals = [error / scale for error in errors.tril_().amax(1).tolist()]
         size = next((place for place, residual in enumerate(residuals) if not residual <= TOLERANCE), size)
         fits, residual = fits[: size + 1, :size].squeeze(2), residuals[size - 1] if size else 0.0
     x = torch.zeros_like(b).index_copy_(0, order[:size], fits[-1])
@@ -106,9 +106,9 @@ class _Prefetcher:
         selection, chosen = self._selection, len(self._selection.order)
         best = selection.scores.topk(min(_POOL, len(self._system)))
         pool = best.indices[best.values > 0].sort().values
-        index = torch.cat([pool.new_tensor(selection.order), pool])
+        index = pool if self._system.symmetric else torch.cat([pool.new_tensor(selection.order), pool])
         rehearsal = selection.restricted(index)
-        rehearsal.floor = max(rehearsal.floor, 0.5 * float(best.values[-1]))
+        rehearsal.floor = max(rehearsal.floor, float(best.values[-1]))
         rehearsal.extend(self._system.restricted(index).column, min(chosen + _AHEAD, self._size), self._min_gain)
         return index[rehearsal.order[chosen:]].tolist()
 

@@ -12,6 +12,7 @@ from torchvfa.solvers.system import System
 
 _DEPENDENT = 1e-12  # a pivot this small beside the feature's squared norm marks it as dependent
 _NEGLIGIBLE = 1e-24  # a squared score this small beside the first is rounding
+_STRIDE = 8  # the rows of L that come into view at once
 
 
 class Selection:
@@ -24,23 +25,23 @@ class Selection:
     Attributes:
         order, gains: The chosen features, and what each gained.
         scores: ``(k,)``: the squared score of each feature that may still be chosen, and zero for the others.
-        best: The feature with the highest score, or None if none has anything to add.
+        best: The feature with the highest score, or None if no score is above ``floor``.
     """
 
     def __init__(self, system: System, projected: bool) -> None:
         self.order: list[int] = []
         self.gains: list[float] = []
-        self._symmetric = system.symmetric
-        self._own = system.norms().square()
-        self._left = self._own if projected else None
-        self._weights = self._own.reciprocal().nan_to_num_(posinf=0)
-        self._correlation = system.vector.reshape(len(system), -1).T.contiguous()
-        self._lower, self._pivots = self._own.new_empty(32, len(system)), self._own.new_empty(32)
-        self._chosen = torch.empty(32, dtype=torch.long, device=self._own.device)  # order, for indexing
-        self.floor = 0.0
-        self._squares, self.scores = self._score(self._correlation, self._left)
-        self.floor = _NEGLIGIBLE * float(self.scores.max())
-        self._rank()
+        self._symmetric, self.floor, self._noise = system.symmetric, 0.0, 0.0
+        self._own = own = system.norms().square()
+        self._left, self._weights = own if projected else None, own.reciprocal().nan_to_num_(posinf=0)
+        self._correlation = system.vector if system.vector.ndim == 1 else system.vector.T.contiguous()
+        self._lower, self._pivots = own.new_zeros(32, len(system)), own.new_zeros(32)
+        self._chosen, self._place = own.new_empty(32, dtype=torch.long), own.new_empty((), dtype=torch.long)
+        self._report = own.new_empty(5)
+        self._pivot, self._own_size, self._score_taken, self._best_score, self._best = self._report.unbind()
+        self.scores = self._score(self._correlation, self._left)
+        self.floor = self._noise = _NEGLIGIBLE * self._rank()
+        self._make_room()
 
     def offer(self, feature: int, column: Tensor, min_gain: float) -> bool:
         """Choose a feature, given its column of A, unless it is dependent. False if it gains no more than ``min_gain``.
@@ -48,31 +49,33 @@ class Selection:
         It reads from the device once, so it works out the next choice before it knows whether this one stands.
         """
         size = len(self.order)
-        if size == self._pivots.shape[0]:
-            self._lower = pad(self._lower, (0, 0, 0, size))
-            self._pivots, self._chosen = pad(self._pivots, (0, size)), pad(self._chosen, (0, size))
-        rest = self._eliminate(feature, column, size)
-        pivot, own = rest[feature], self._own[feature]
-        multipliers = torch.div(rest, pivot, out=self._lower[size])
-        correlation = self._correlation.addr(self._correlation[:, feature], multipliers, alpha=-1)
+        if size == self._room:
+            self._make_room()
+        rest = self._eliminate(feature, column)
+        multipliers = torch.div(rest, self._pivot.copy_(rest[feature]), out=self._lower[size])
+        taken = self._correlation[feature] if self._correlation.ndim == 1 else self._correlation[:, feature, None]
+        correlation = self._correlation.addcmul(taken, multipliers, value=-1)
         left = None if self._left is None else self._left.addcmul(rest, multipliers, value=-1)
-        self._weights[feature] = 0
-        squares, scores = self._score(correlation, left)
-        report = torch.stack([pivot, own, self._squares[feature], *scores.max(0)])
-        pivot_size, own_size, square, best_score, best = report.tolist()
-        if not abs(pivot_size) > _DEPENDENT * own_size > 0:
+        self._weights[feature].zero_()
+        self._own_size.copy_(self._own[feature])
+        self._score_taken.copy_(self.scores[feature])
+        scores = self._score(correlation, left)
+        pivot, own, gain, best_score, best = self._read(scores)
+        if not abs(pivot) > _DEPENDENT * own > 0:
+            multipliers.zero_()
             self.scores[feature] = 0
             self._rank()
             return True
-        gain = square / (abs(pivot_size) if self._symmetric else own_size)
+        if self._symmetric and left is None:
+            gain *= own / abs(pivot)
         if gain <= min_gain:
             return False
-        self._pivots[size] = pivot_size
+        self._pivots[size] = self._pivot
         if not self._symmetric:
             self._chosen[size] = feature
         self.order.append(feature)
         self.gains.append(gain)
-        self._correlation, self._left, self._squares, self.scores = correlation, left, squares, scores
+        self._correlation, self._left, self.scores = correlation, left, scores
         self.best = int(best) if best_score > self.floor else None
         return True
 
@@ -83,44 +86,60 @@ class Selection:
                 break
 
     def restricted(self, index: Tensor) -> Self:
-        """A copy that sees only the features at ``index``, which must begin with ``order``."""
+        """A copy that sees only the features at ``index``. Unless A is symmetric, they must begin with ``order``."""
         part = copy.copy(self)
         part.order, part.gains = list(range(len(self.order))), list(self.gains)
         part._pivots, part._chosen = self._pivots.clone(), torch.arange(len(self._chosen), device=index.device)
-        for name in ("_own", "_left", "_weights", "_correlation", "_lower", "_squares", "scores"):
+        for name in ("_own", "_left", "_weights", "_correlation", "_lower", "scores"):
             if (whole := getattr(self, name)) is not None:
                 setattr(part, name, whole[..., index])
         part._rank()
+        part._make_room()
         return part
 
     def nested_fits(self, order: Tensor, block: Tensor, targets: Tensor) -> Tensor:
         """``(size + 1, size, m)``: the fit on each beginning of ``order``, given A and b on it."""
-        size, solve = len(order), torch.linalg.solve_triangular
+        size, solve = order.shape[0], torch.linalg.solve_triangular
         lower = self._lower[:size].index_select(1, order).T
         upper = lower.T * self._pivots[:size, None] if self._symmetric else solve(lower, block, upper=False)
         moves = solve(upper, torch.eye(size, dtype=upper.dtype, device=upper.device), upper=True).T
         lengths = solve(lower, targets, upper=False, unitriangular=True)
-        return pad(moves[:, :, None] * lengths[:, None], (0, 0, 0, 0, 1, 0)).cumsum_(0)
+        fits = block.new_zeros(size + 1, *targets.shape)
+        torch.mul(moves.unsqueeze(2), lengths.unsqueeze(1), out=fits[1:])
+        return fits.cumsum_(0)
 
-    def _eliminate(self, feature: int, column: Tensor, size: int) -> Tensor:
+    def _make_room(self) -> None:
+        """Bring a few more rows of L into view. They are zero, and reading them is cheaper than a view at each step."""
+        self._room, capacity = len(self.order) + _STRIDE, self._pivots.shape[0]
+        if self._room > capacity:
+            self._lower = pad(self._lower, (0, 0, 0, capacity))
+            self._pivots, self._chosen = pad(self._pivots, (0, capacity)), pad(self._chosen, (0, capacity))
+        self._lower_view, self._pivots_view = self._lower[: self._room].T, self._pivots[: self._room]
+
+    def _eliminate(self, feature: int, column: Tensor) -> Tensor:
         """What is left of a column once the chosen ones have cancelled its entries in the chosen rows."""
-        lower = self._lower[:size].T
         if self._symmetric:
-            upper = lower[feature] * self._pivots[:size]
-        else:
-            chosen = self._chosen[:size]
-            upper = torch.linalg.solve_triangular(lower[chosen], column[chosen, None], upper=False)[:, 0]
-        return column.addmv(lower, upper, alpha=-1)
+            return column.addmv(self._lower_view, self._lower_view[feature] * self._pivots_view, alpha=-1)
+        lower, chosen = self._lower[: len(self.order)].T, self._chosen[: len(self.order)]
+        upper = torch.linalg.solve_triangular(lower[chosen], column[chosen, None], upper=False)
+        return column.addmv(lower, upper[:, 0], alpha=-1)
 
-    def _score(self, correlation: Tensor, left: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The squared correlations, summed over targets, and the squared scores."""
-        squares = correlation[0].square() if correlation.shape[0] == 1 else correlation.square().sum(0)
-        scores = squares * self._weights
-        if left is not None:
-            share = left * self._weights
-            scores = torch.where((share > _DEPENDENT) & (scores > self.floor), scores / share, 0)
-        return squares, scores
+    def _score(self, correlation: Tensor, left: Tensor | None) -> Tensor:
+        """The squared scores, summed over targets."""
+        squares = correlation * correlation
+        scores = (squares if squares.ndim == 1 else squares.sum(0)).mul_(self._weights)
+        if left is None:
+            return scores
+        share = torch.threshold_(left * self._weights, _DEPENDENT, torch.inf)
+        return torch.threshold_(scores, self._noise, 0).div_(share)
 
-    def _rank(self) -> None:
-        best_score, best = torch.stack(self.scores.max(0)).tolist()
+    def _read(self, scores: Tensor) -> list[float]:
+        """The report, which ends with the highest of ``scores`` and its feature."""
+        torch.max(scores, 0, out=(self._best_score, self._place))
+        self._best.copy_(self._place)
+        return self._report.tolist()
+
+    def _rank(self) -> float:
+        *_, best_score, best = self._read(self.scores)
         self.best = int(best) if best_score > self.floor else None
+        return best_score

@@ -1,7 +1,7 @@
 """What a solver returns, and what it raises."""
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -108,7 +108,7 @@ _Answer = TypeVar("_Answer", bound=Solution)
 def deliver(solution: _Answer) -> _Answer:
     """Return or raise an answer that was computed in inference mode, with ordinary tensors in it."""
     tensors: dict[str, Any] = {name: part.clone() for name, part in vars(solution).items() if isinstance(part, Tensor)}
-    solution = replace(solution, **tensors)
+    solution = type(solution)(**vars(solution) | tensors)
     if not solution.status.ok:
         raise SolverError(solution)
     return solution

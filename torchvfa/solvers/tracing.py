@@ -69,7 +69,8 @@ def trace_on_working_set(problem: Problem, cover: Tensor, start: Knot, limits: L
     """
     z = start.point(len(cover))
     route = _Route(problem, cover, start, z.nonzero()[:, 0])
-    if not route.working.recruit(route.working.excess(problem.slack(z))):
+    route.working.recruit(route.working.excess(problem.slack(z)))
+    if not len(route.working):
         return Trace([start, start], z, 0, Status.SOLVED, None, {})
     for _ in range(len(cover) + limits.steps):  # each round recruits a variable or passes a knot
         walk, walked = route.extend(limits)

@@ -126,7 +126,7 @@ class Walk:
             if place not in basis.active:
                 return place
             if repair == 0:
-                basis.refine(self._slack_rates)
+                basis.refine()
             elif repair == 1:
                 basis.refactor()
             elif (drift := self._drift()) < _HOPELESS:  # a fresh factorisation is no better: live with this noise
@@ -156,7 +156,9 @@ class Walk:
         if entering:
             return self._enter(place)
         at_ceiling, slot = divmod(place - size, len(basis.variables))
-        return size + self._freeze(slot, self._ceiling) if at_ceiling and self._ceiling is not None else basis.leave(slot)
+        return (
+            size + self._freeze(slot, self._ceiling) if at_ceiling and self._ceiling is not None else basis.leave(slot)
+        )
 
     def _enter(self, variable: int) -> int:
         rate = self._rates[variable]
