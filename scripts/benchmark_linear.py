@@ -108,11 +108,12 @@ BASES = {
 
 
 def bases() -> None:
-    """Microseconds for about 400 features, against one product of that shape and one ``exp2`` of its result."""
+    """Microseconds for about 400 features, against one product of that shape and one ``cos`` or ``exp2`` of its result."""
 
     def cell(basis: torch.nn.Module, n: int) -> str:
         state, matrix = torch.rand(n, basis.in_features).double(), torch.rand(basis.in_features, basis.out_features)
-        bare = partial(lambda weights: (state @ weights).exp2_(), matrix.double())
+        function = torch.cos_ if isinstance(basis, Fourier | RandomFourier) else torch.exp2_
+        bare = partial(lambda weights: function(state @ weights), matrix.double())
         seconds = race({"basis": partial(basis, state), "bare": bare}, rounds=200, budget=0.2)
         return f"{1e6 * seconds['basis']:,.0f} ({seconds['basis'] / seconds['bare']:.1f}×)"
 

@@ -162,5 +162,5 @@ _PROGRESS = ("finished", "_policies", "_errors", "_cycle_length", "_last_step", 
 def _row_keys(state: Tensor) -> Tensor:
     """A 64-bit hash of each row."""
     bits = state.double().contiguous().view(torch.int64)
-    odd = 2 * torch.randint(2**62, state.shape[1:], generator=torch.Generator().manual_seed(0)) + 1
+    odd = 2 * torch.randint(2**62, state.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu") + 1
     return ((bits ^ (bits >> 32)) * odd.to(state.device)).sum(1)

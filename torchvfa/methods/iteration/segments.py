@@ -26,4 +26,5 @@ def segments(data: Transitions) -> Tensor:
 
 def deal(segment: Tensor, hands: int, generator: torch.Generator) -> Tensor:
     """Each row's hand when the segments are shuffled and dealt to ``hands`` in turn."""
-    return (torch.randperm(int(segment.max()) + 1, generator=generator) % hands).to(segment.device)[segment]
+    order = torch.randperm(int(segment.max()) + 1, generator=generator, device=generator.device)
+    return (order % hands).to(segment.device)[segment]

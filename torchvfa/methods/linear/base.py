@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from torchvfa.data import Policy
+from torchvfa.functional import greedy_actions
 from torchvfa.inputs import check_callable
 from torchvfa.methods.base import Method, Model
 from torchvfa.nn.features import Features, evaluate_features
@@ -60,7 +61,7 @@ class LinearMethod(Method):
         if policy is not None or self.n_actions is None:
             return policy
         weights = self.weights.clone()
-        return lambda state: (self._phi(state) @ weights).argmax(1) if len(weights) else state.new_zeros(len(state))
+        return lambda state: greedy_actions(self._phi(state) @ weights) if len(weights) else state.new_zeros(len(state))
 
     def _set_weights(self, weights: Tensor) -> None:
         """Adopt ``(k, outputs)`` weights, where V has one output."""

@@ -94,9 +94,12 @@ class TableRefit(Refit):
 
     def __init__(self, method: BatchMethod, data: Data) -> None:
         super().__init__(method, data)
-        self.table = method.table_type(method._phi, self.batches, room=room_for(self.batches))
+        self.table = method.table_type(method._phi, self.batches)
+        if method.n_actions:  # state values of fixed data take a single pass
+            self.table.room = room_for(self.batches)
 
     def extend(self, batch: Transitions) -> None:
+        self.table.room = room_for(self.batches)
         self.table.extend(self.method._batches(batch))
 
     def share_out(self) -> None:

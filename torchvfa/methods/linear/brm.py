@@ -7,8 +7,9 @@ from torchvfa.data import Transitions
 from torchvfa.methods.base import Model
 from torchvfa.methods.linear.batch import Target
 from torchvfa.methods.linear.least_squares import LeastSquaresMethod
-from torchvfa.methods.linear.moments import coefficients, differences, scale_rows, take, where
+from torchvfa.methods.linear.moments import Moments, coefficients, differences, scale_rows, take, where
 from torchvfa.methods.linear.table import Chunk
+from torchvfa.methods.targets import Backup
 from torchvfa.nn.features import Features
 
 
@@ -37,16 +38,20 @@ class BRM(LeastSquaresMethod):
         self.doubled = bool(doubled)
 
     def _add(self, chunk: Chunk, target: Target) -> None:
-        backup = self._backup(chunk, target)
-        own, ahead = coefficients(backup)
-        partner = partners(chunk.data, backup.action) if self.doubled else None
-        weight = pair_weights(chunk.data, backup.ratio, partner)
-        self.moments.scales.add(chunk.phi)
-        for output in range(own.shape[1]):
-            rows = where(own[:, output] + ahead[:, output])
-            left = differences(chunk, take(own[:, output], rows), take(ahead[:, output], rows), rows)
-            paired = rows if partner is None else take(partner, rows)
-            self.moments.add_block(output, scale_rows(left, take(weight, rows)), chunk, backup, paired)
+        add_residuals(self.moments, chunk, self._backup(chunk, target), self.doubled)
+
+
+def add_residuals(moments: Moments, chunk: Chunk, backup: Backup, doubled: bool) -> None:
+    """Add rows to the sums XᵀX and Xᵀr."""
+    own, ahead = coefficients(backup)
+    partner = partners(chunk.data, backup.action) if doubled else None
+    weight = pair_weights(chunk.data, backup.ratio, partner)
+    moments.scales.add(chunk.phi)
+    for output in range(own.shape[1]):
+        rows = where(own[:, output] + ahead[:, output])
+        left = differences(chunk, take(own[:, output], rows), take(ahead[:, output], rows), rows)
+        paired = rows if partner is None else take(partner, rows)
+        moments.add_block(output, scale_rows(left, take(weight, rows)), chunk, backup, paired)
 
 
 def pair_up(first: Transitions, second: Transitions) -> Transitions:

@@ -47,11 +47,10 @@ def contracts(grams: Tensor, moments: Moments, ridge: Tensor, steps: int) -> boo
         (unit * inverse(lookahead(grams, moments).view(outputs, k, -1))).flatten(0, 1).div_(unit.T.repeat(1, outputs))
     )
     steps //= 2
-    while steps > max(
-        len(step) // 6, 1
-    ):  # a squaring costs about a sixth as many products with a vector as it has rows
+    squaring = max(len(step) // 6, 1)  # what one costs, in products with a vector
+    while steps > squaring:
         step, steps = torch.nn.functional.hardshrink(step @ step, 1e-100), steps // 2
-    weights, sizes = torch.rand(len(step), generator=torch.Generator().manual_seed(0)).to(step), []
+    weights, sizes = torch.rand(len(step), generator=torch.Generator().manual_seed(0), device="cpu").to(step), []
     for _ in range(2):
         for done in range(steps):
             weights = step @ weights

@@ -1,7 +1,8 @@
 """Off-policy evaluation: a policy's expected return from logged data, with a bootstrap interval."""
 
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from torchvfa.methods.linear.table import FeatureTable
 _MOST_GROUPS = 256
 _FEWEST_GROUPS = 32
 _GROUP_ROOM = 2**26
+_DRAWS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,10 @@ def estimate_return(
 
     twin = copy.deepcopy(method, {id(part): part for part in (getattr(method, "features", None), method.model)})
     resampler = _summed if isinstance(twin, LeastSquaresMethod) and not getattr(twin, "doubled", False) else _refitted
-    group, refit = resampler(twin, rows, policy, segment, generator)
+    group, refits = resampler(twin, rows, policy, segment, generator)
     groups, values = int(group.max()) + 1, []
-    for _ in range(resamples):
-        counts = torch.randint(groups, (groups,), generator=generator).bincount(minlength=groups).to(method.device)
-        refit(counts)
+    draws = (torch.randint(groups, (groups,), generator=generator, device="cpu") for _ in range(resamples))
+    for counts in refits(draw.bincount(minlength=groups).to(method.device) for draw in draws):
         shares = counts[group[first]] if first is not None and len(first) >= groups else torch.ones_like(starts[:, 0])
         values.append(start_values(twin) @ shares.double() / shares.sum())
     samples = torch.stack(values)
@@ -91,37 +92,43 @@ def estimate_return(
     return Estimate(float(start_values(method).mean()), low, high, samples)
 
 
-Resampler = tuple[Tensor, Callable[[Tensor], Any]]  # each row's group, and what fits to given counts of the groups
+# Each row's group, and a function that takes counts of the groups and yields each once the method is fitted to it.
+Resampler = tuple[Tensor, Callable[[Iterator[Tensor]], Iterator[Tensor]]]
 
 
 def _refitted(method: Any, data: Transitions, policy: Policy, segment: Tensor, _: torch.Generator) -> Resampler:
     if getattr(method, "doubled", False):
         raise ValueError("A bootstrap over trajectories would split doubled samples. Use LSTD.")
 
-    def refit(counts: Tensor) -> None:
-        copies = [data[counts[segment] > layer] for layer in range(int(counts.max()))]
-        method.fit(Transitions.cat(copies, renumber=False), policy)  # copies keep their id, so hold-outs stay honest
+    def refits(draws: Iterator[Tensor]) -> Iterator[Tensor]:
+        for counts in draws:
+            copies = [data[counts[segment] > layer] for layer in range(int(counts.max()))]
+            method.fit(Transitions.cat(copies, renumber=False), policy)  # copies share an id, and so a hold-out
+            yield counts
 
-    return segment, refit
+    return segment, refits
 
 
 def _summed(method: Any, data: Transitions, policy: Policy, segment: Tensor, generator: torch.Generator) -> Resampler:
     """Random groups of trajectories stand in for single ones, so that memory stays bounded."""
     size = sum(total.numel() for total in method._totals())
     groups = min(int(segment.max()) + 1, _MOST_GROUPS, max(_GROUP_ROOM // size, _FEWEST_GROUPS))
-    check_memory("The bootstrap", groups * size, "Use fewer features.", device=method.device)
+    check_memory("The bootstrap", (groups + 2 * _DRAWS_AT_ONCE) * size, "Use fewer features.", device=method.device)
     group, sums = deal(segment, groups, generator), data.reward.new_empty(groups, size)
     for i in range(groups):
         method._accumulate(FeatureTable(method._phi, [data[group == i]]), policy)
         sums[i] = torch.cat([total.flatten() for total in method._totals()])
 
-    def refit(counts: Tensor) -> None:
+    def refits(draws: Iterator[Tensor]) -> Iterator[Tensor]:
         totals = method._totals()
-        for total, resampled in zip(totals, (counts.double() @ sums).split([t.numel() for t in totals]), strict=True):
-            total.copy_(resampled.view_as(total))
-        method._set_weights(method._solve().view(-1, len(method.weights)).T)
+        while batch := list(itertools.islice(draws, _DRAWS_AT_ONCE)):
+            for counts, resampled in zip(batch, torch.stack(batch).double() @ sums, strict=True):
+                for total, part in zip(totals, resampled.split([total.numel() for total in totals]), strict=True):
+                    total.copy_(part.view_as(total))
+                method._set_weights(method._solve().view(-1, len(method.weights)).T)
+                yield counts
 
-    return group, refit
+    return group, refits
 
 
 def _by_episode(data: Transitions) -> Transitions:

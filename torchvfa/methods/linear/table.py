@@ -94,6 +94,11 @@ class Prediction:
         return phi @ self.weights if phi.is_sparse else (self.weights.T @ phi.T).T
 
 
+def backup_at(backup: Backup, rows: Tensor) -> Backup:
+    """Some rows of a backup."""
+    return Backup(*(column[rows] for column in vars(backup).values()))
+
+
 def entries(matrix: Tensor) -> int:
     """How many float64 numbers it takes to hold a dense or sparse matrix."""
     return matrix.numel() if matrix.layout == torch.strided else 3 * matrix._nnz()

@@ -1,7 +1,6 @@
 """What sparse methods share: standard units, a size chosen by cross-validation, and prediction from few features."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,22 +12,19 @@ from torchvfa.methods.linear.batch import BatchMethod, Target
 from torchvfa.methods.linear.table import FeatureTable
 from torchvfa.methods.sparse import selection
 from torchvfa.methods.sparse.design import Design, WholeTable
+from torchvfa.methods.sparse.folds import Folds
 from torchvfa.methods.sparse.restriction import selected_features
 from torchvfa.methods.sparse.systems import TDSystem
 from torchvfa.methods.targets import Backup
 from torchvfa.nn.features import Features
 
-# From a system and a limit on its active features: (outputs·k, m) ever larger fits, and whether the limit cut them off.
-Candidates = Callable[[TDSystem, int], tuple[Tensor, bool]]
-
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 5000
-_FIRST_LIMIT = 64
 _DRAWN_LINES = 40
 
 
 class SparseMethod(BatchMethod):
-    """A linear method that gives weight to few of its features. A subclass writes `_select`.
+    """A linear method that gives weight to few of its features. A subclass writes `_tunes` and `_select`.
 
     Args:
         features, gamma, n_actions, model: As for `LinearMethod`.
@@ -79,12 +75,17 @@ class SparseMethod(BatchMethod):
         phi = selected_features(self.features, state, selected)
         return as_matrix("features' output", phi, rows=len(state), dtype=torch.float64) @ self.weights[selected]
 
-    def _select(self, system: TDSystem, backup: Backup, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
+    @property
+    def _tunes(self) -> bool:
+        """Whether the penalty or size is left to cross-validation."""
+        raise NotImplementedError
+
+    def _select(self, folds: Folds, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
         """The weights in standard units, perhaps found from ``start``, and the solver's diagnostics."""
         raise NotImplementedError
 
-    def _system(self, design: Design, backup: Backup, rows: Tensor) -> TDSystem:
-        return TDSystem(design, backup, rows)
+    def _system(self, design: Design, backup: Backup) -> TDSystem:
+        return TDSystem(design, backup)
 
     def _segments(self, design: Design) -> Tensor:
         return segments(design.chunk.data)
@@ -93,40 +94,20 @@ class SparseMethod(BatchMethod):
         assert isinstance(table, WholeTable)
         design = table.design(self.n_actions or 1, self.standardize)
         backup = design.chunk.backup(target, gamma=self.gamma, lam=selection.LAM, n_actions=self.n_actions)
-        system = self._system(design, backup, torch.ones_like(design.chunk.data.terminated))
         self.path = self.validation = self.path.new_empty(0)
-        x, diagnostics = self._select(
-            system, backup, design.from_weights(self.weights) if iterating and len(self.weights) else None
-        )
+        start = design.from_weights(self.weights) if iterating and len(self.weights) else None
+        x, diagnostics = self._select(self._folds(self._system(design, backup)), start)
         self._set_weights(design.to_weights(x))
         return self._report(table, target) | diagnostics
 
-    def _cross_validate(self, design: Design, backup: Backup, candidates: Candidates) -> tuple[int, Tensor] | None:
-        """The best candidate's index and its margins over the others, or None if no rows can be held out.
-
-        The limit on active features doubles until the winner is well inside it, but not past half the number of rows.
-        """
-        segment, reward = self._segments(design), design.chunk.data.reward
+    def _folds(self, system: TDSystem) -> Folds:
+        """Five folds of whole segments, of which just enough are held out."""
+        segment = self._segments(system.design) if self._tunes else torch.zeros_like(system.backup.action)
         hands = min(_FOLDS, int(segment.max()) + 1)
         if hands == 1:
-            return None
-        fold = deal(segment, hands, self._generator())
-        folds = min(hands, math.ceil(hands * _ENOUGH_HELD_OUT / len(fold)))
-        systems = [self._system(design, backup, fold != i) for i in range(folds)]
-        limit, held = _FIRST_LIMIT + design.outputs, fold < folds
-        while True:
-            fits, cut_off = zip(*(candidates(system, limit) for system in systems), strict=True)
-            count = max(fit.shape[1] for fit in fits)
-            fits = tuple(fit[:, torch.arange(count).clamp_max(fit.shape[1] - 1)] for fit in fits)
-            scored = reward.new_zeros(2, len(fold), count)
-            for i, fit in enumerate(fits):
-                scored[:, fold == i] = selection.values_and_errors(*design.values(fit), reward, backup)[:, fold == i]
-            errors = selection.traced(scored[1], backup, fold == fold.roll(-1))
-            best, margins = selection.choose(scored[0, held], errors[held], self.gamma)
-            size = sum(int(fit[:, best].count_nonzero()) for fit in fits) / folds
-            if not any(cut_off) or 2 * limit > len(fold) / 2 or (best < count - 1 and size <= 0.75 * limit):
-                return best, margins
-            limit *= 2
+            return Folds(system, segment, 0)
+        held = min(hands, math.ceil(hands * _ENOUGH_HELD_OUT / len(segment)))
+        return Folds(system, deal(segment, hands, self._generator()), held)
 
     def _record_path(self, positions: Tensor, weights: Tensor) -> None:
         """Keep, for `curves`, the lines of ``(positions, lines)`` weights that reach furthest."""

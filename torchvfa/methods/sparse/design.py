@@ -1,4 +1,4 @@
-"""All of the data's features in standard units, and the systems that sparse methods solve on them."""
+"""All of the data's features in standard units, and products with them."""
 
 from collections.abc import Iterator
 
@@ -54,7 +54,8 @@ class Design:
         # Solvers run in inference mode, which cannot transpose a sparse tensor made outside it.
         self._blocks = [(rows, take(phi, rows).t()) for _, rows in groups(action, outputs)]
         self._next_block = chunk.next_phi.t()
-        scales = FeatureScales().to(phi.device)
+        with phi.device:
+            scales = FeatureScales()
         scales.reset(self.k)
         scales.add(phi)
         squares, floors = scales.mean_squares, scales.floors(len(phi) ** -0.5)
@@ -98,11 +99,18 @@ class Design:
         product = torch.sparse.mm(block, errors) if block.is_sparse else (errors.T @ block.T).T
         return product.addr_(self.mean, errors.sum(0), alpha=-1).mul_(self.gain[:, None])
 
-    def values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def standard(self, rows: Tensor) -> Chunk:
+        """Some rows, with dense features in standard units."""
+        pair = (take(phi, rows).to_dense() for phi in (self.chunk.phi, self.chunk.next_phi))
+        return Chunk(self.chunk.data[rows], *(phi.sub_(self.mean).mul_(self.gain) for phi in pair))
+
+    def values(self, x: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The ``(n, outputs, m)`` values of ``(outputs·k, m)`` weights at the states and at the successors."""
         weights = x.view(self.outputs, self.k, -1).transpose(0, 1).flatten(1)
         used = weights.any(1).nonzero()[:, 0]
-        now, after = (self.columns(phi, used) @ weights[used] for phi in (self.chunk.phi, self.chunk.next_phi))
+        now, after = (
+            self.columns(take(phi, rows), used) @ weights[used] for phi in (self.chunk.phi, self.chunk.next_phi)
+        )
         return now.view(len(now), self.outputs, -1), after.view(len(now), self.outputs, -1)
 
     def to_weights(self, x: Tensor) -> Tensor:
@@ -121,4 +129,6 @@ class Design:
 
 
 def _columns(phi: Tensor, features: Tensor) -> Tensor:
-    return phi.index_select(1, features).to_dense()
+    if phi.is_sparse:
+        return phi.index_select(1, features).to_dense()
+    return phi.gather(1, features.expand(len(phi), -1))  # unlike index_select, this reads along the rows

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import Diagnostics, Model
-from torchvfa.methods.linear.brm import partners
 from torchvfa.methods.sparse.base import SparseMethod
 from torchvfa.methods.sparse.design import Design
-from torchvfa.methods.sparse.systems import ResidualSystem, TDSystem
+from torchvfa.methods.sparse.folds import Folds
+from torchvfa.methods.sparse.systems import DesignSystem, ResidualSystem, TDSystem
 from torchvfa.methods.targets import Backup
 from torchvfa.nn.features import Features
 from torchvfa.solvers import Pursuit, SolverError, Status, omp
@@ -39,16 +39,20 @@ class OMPTD(SparseMethod):
         super().__init__(features, gamma=gamma, n_actions=n_actions, model=model, seed=seed)
         self.max_features = None if max_features is None else check_count("max_features", max_features)
 
-    def _select(self, system: TDSystem, backup: Backup, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
-        size = self.max_features or self._size(system, backup)
+    @property
+    def _tunes(self) -> bool:
+        return self.max_features is None
+
+    def _select(self, folds: Folds, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
+        system, size = folds.whole, self.max_features or self._size(folds)
         pursuit = omp(system, max_features=size, forced=system.intercepts[:size])
-        self._record_path(torch.arange(len(pursuit.weights)).to(pursuit.x), pursuit.weights)
+        self._record_path(pursuit.x.new_tensor(range(len(pursuit.weights))), pursuit.weights)
         return pursuit.x, {"solver/steps": pursuit.steps}
 
-    def _size(self, system: TDSystem, backup: Backup) -> int:
-        least = len(system.intercepts)
+    def _size(self, folds: Folds) -> int:
+        least = len(folds.whole.intercepts)
 
-        def candidates(fold: TDSystem, limit: int) -> tuple[Tensor, bool]:
+        def candidates(fold: DesignSystem, limit: int) -> tuple[Tensor, bool]:
             try:
                 pursuit = omp(fold, max_features=limit, forced=fold.intercepts)
             except SolverError as error:
@@ -57,11 +61,11 @@ class OMPTD(SparseMethod):
             sizes = range(least, max(len(pursuit.order), least) + 1)
             return torch.stack([pursuit.at(size) for size in sizes], 1), pursuit.status is Status.STOPPED
 
-        choice = self._cross_validate(system.design, backup, candidates)
+        choice = folds.cross_validate(candidates, self.gamma)
         if choice is None:
             return max(least, 1)
         best, margins = choice
-        self.validation = torch.column_stack([least + torch.arange(len(margins)).to(margins), margins])
+        self.validation = torch.column_stack([least + margins.new_tensor(range(len(margins))), margins])
         return least + best
 
 
@@ -89,9 +93,8 @@ class OMPBRM(OMPTD):
         super().__init__(features, gamma=gamma, max_features=max_features, n_actions=n_actions, model=model, seed=seed)
         self.doubled = bool(doubled)
 
-    def _system(self, design: Design, backup: Backup, rows: Tensor) -> TDSystem:
-        partner = partners(design.chunk.data, backup.action) if self.doubled else None
-        return ResidualSystem(design, backup, rows, partner)
+    def _system(self, design: Design, backup: Backup) -> TDSystem:
+        return ResidualSystem(design, backup, self.doubled)
 
     def _segments(self, design: Design) -> Tensor:
         segment = super()._segments(design)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchvfa.inputs import check_number
 from torchvfa.methods.base import Diagnostics, Model
 from torchvfa.methods.sparse.base import SparseMethod
-from torchvfa.methods.sparse.systems import TDSystem
-from torchvfa.methods.targets import Backup
+from torchvfa.methods.sparse.folds import Folds
+from torchvfa.methods.sparse.systems import DesignSystem
 from torchvfa.nn.features import Features
 from torchvfa.solvers import Path, Solution, SolverError, Status, complementary, homotopy, max_penalty
 
@@ -45,11 +45,15 @@ class LARSTD(SparseMethod):
         self.penalty = None if penalty is None else check_number("penalty", penalty, 0)
         self.standardize, self.ridge = bool(standardize), check_number("ridge", ridge, 0)
 
-    def _select(self, system: TDSystem, backup: Backup, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
-        penalty, *fallbacks = self._penalties(system, backup) if self.penalty is None else [self.penalty]
+    @property
+    def _tunes(self) -> bool:
+        return self.penalty is None
+
+    def _select(self, folds: Folds, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
+        penalty, *fallbacks = self._penalties(folds) if self.penalty is None else [self.penalty]
         while True:
             try:
-                solution = self._solve(system, penalty, start)
+                solution = self._solve(folds.whole, penalty, start)
             except SolverError:
                 if not fallbacks:
                     raise
@@ -57,21 +61,21 @@ class LARSTD(SparseMethod):
             else:
                 return solution.x, {"solver/steps": solution.steps, "solver/penalty": penalty}
 
-    def _solve(self, system: TDSystem, penalty: float, start: Tensor | None) -> Solution:
+    def _solve(self, system: DesignSystem, penalty: float, start: Tensor | None) -> Solution:
         path = homotopy(system, penalty, **self._terms(system))
         self._record_path(path.penalties, path.weights[:, ~torch.isin(path.features, system.intercepts)])
         return path
 
-    def _terms(self, system: TDSystem) -> dict[str, Any]:
+    def _terms(self, system: DesignSystem) -> dict[str, Any]:
         factors = torch.ones_like(system.vector).index_fill_(0, system.intercepts, 0)
         return {"factors": factors, "ridge": self.ridge * factors}
 
-    def _penalties(self, system: TDSystem, backup: Backup) -> list[float]:
+    def _penalties(self, folds: Folds) -> list[float]:
         """The penalty that does best on held-out rows, then larger ones in case the path does not reach it."""
-        largest = max_penalty(system, **self._terms(system))
-        grid = (largest * torch.logspace(0, -_DECADES, _DECADES * _PER_DECADE + 1, dtype=torch.float64)).tolist()
+        largest = max_penalty(folds.whole, **self._terms(folds.whole))
+        grid = [largest * 10 ** (-step / _PER_DECADE) for step in range(_DECADES * _PER_DECADE + 1)]
 
-        def candidates(fold: TDSystem, limit: int) -> tuple[Tensor, bool]:
+        def candidates(fold: DesignSystem, limit: int) -> tuple[Tensor, bool]:
             try:
                 path = homotopy(fold, grid[-1], max_features=limit, **self._terms(fold))
             except SolverError as error:
@@ -81,7 +85,7 @@ class LARSTD(SparseMethod):
             fits = [path.at(penalty) for penalty in grid if penalty >= lowest] or [path.at(lowest)]
             return torch.stack(fits, 1), path.status is Status.STOPPED
 
-        choice = self._cross_validate(system.design, backup, candidates)
+        choice = folds.cross_validate(candidates, self.gamma)
         if choice is None:
             return [grid[-1], largest]
         best, margins = choice
@@ -96,5 +100,5 @@ class LCTD(LARSTD):
     of `LARSTD`.
     """
 
-    def _solve(self, system: TDSystem, penalty: float, start: Tensor | None) -> Solution:
+    def _solve(self, system: DesignSystem, penalty: float, start: Tensor | None) -> Solution:
         return complementary(system, penalty, start=start, **self._terms(system))

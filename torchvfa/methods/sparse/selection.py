@@ -6,7 +6,6 @@ move towards it. This is linear in δ, so noise in the transitions averages out.
 squared value error.
 """
 
-import torch
 from torch import Tensor
 
 from torchvfa.functional import discounted_sums
@@ -16,11 +15,11 @@ from torchvfa.methods.targets import Backup
 LAM = 0.9
 
 
-def values_and_errors(now: Tensor, after: Tensor, reward: Tensor, backup: Backup) -> Tensor:
-    """``(2, n, m)``: each row's value and TD error, from ``m`` candidates' ``(n, outputs, m)`` values."""
+def values_and_errors(now: Tensor, after: Tensor, reward: Tensor, backup: Backup) -> tuple[Tensor, Tensor]:
+    """Each row's ``(n, m)`` values and TD errors, from ``m`` candidates' ``(n, outputs, m)`` values."""
     own, ahead = coefficients(backup)
     values = (now * own[..., None]).sum(1)
-    return torch.stack([values, reward[:, None] + (after * ahead[..., None]).sum(1) - values])
+    return values, reward[:, None] + (after * ahead[..., None]).sum(1) - values
 
 
 def traced(errors: Tensor, backup: Backup, joined: Tensor | bool = True) -> Tensor:

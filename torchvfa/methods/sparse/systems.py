@@ -1,30 +1,79 @@
-"""A and b of a design, in blocks over the actions. Neither A nor zero-padded features are ever formed."""
+"""A and b of a design, in blocks over the actions. Zero-padded features are never formed, and A only if asked for."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from torchvfa.methods.linear.brm import pair_weights
-from torchvfa.methods.linear.moments import coefficients, differences, take
-from torchvfa.methods.linear.table import entries
+from torchvfa.methods.linear.brm import add_residuals, pair_weights, partners
+from torchvfa.methods.linear.moments import Moments, coefficients, differences, take
+from torchvfa.methods.linear.table import Chunk, backup_at, entries
 from torchvfa.methods.sparse.design import Design
 from torchvfa.methods.targets import Backup
 from torchvfa.solvers import System
 
+_PIECE_ROWS = 1024  # even, so that doubled samples stay in pairs
 
-class TDSystem(System):
-    """A = ΦᵀW·X and b = ΦᵀW·r, where X = Φ − γΦ′ and W holds the row weights.
 
-    Args:
-        design, backup: The features, and how their rows bootstrap.
-        rows: ``(n,)``, true where a row takes part.
+class DesignSystem(System):
+    """A system whose unknowns are a design's weights.
 
     Attributes:
         intercepts: The weights of the constant feature, for the outputs that some row trains.
     """
 
-    def __init__(self, design: Design, backup: Backup, rows: Tensor) -> None:
-        self.design, (self._own, self._ahead) = design, coefficients(backup)
-        self._weights = (self._ratios(backup) * rows / rows.sum(dtype=torch.float64))[:, None]
+    intercepts: Tensor
+    _sizes: Tensor
+
+    def norms(self) -> Tensor:
+        return self._sizes
+
+
+class FormedSystem(DesignSystem):
+    """``system`` with A at hand, given `TDSystem.sums` over ``parts`` of its rows."""
+
+    def __init__(self, system: "TDSystem", parts: Sequence[Tensor]) -> None:
+        super().__init__(sum(parts[1:], parts[0]) / system.rows, system.vector)
+        self.intercepts, self._sizes, self.symmetric = system.intercepts, system.norms(), system.symmetric
+
+
+class TDSystem(DesignSystem):
+    """A = ΦᵀW·X and b = ΦᵀW·r, where X = Φ − γΦ′ and W holds the row weights. It computes columns of A on demand.
+
+    Args:
+        design, backup: The features, and how their rows bootstrap.
+
+    Attributes:
+        rows: How many rows take part.
+    """
+
+    def __init__(self, design: Design, backup: Backup) -> None:
+        self.design, self.backup, (self._own, self._ahead) = design, backup, coefficients(backup)
+        self._weigh(torch.ones_like(design.chunk.data.terminated))
+
+    def on(self, rows: Tensor) -> Self:
+        """The system of the rows where an ``(n,)`` mask is true."""
+        system = copy.copy(self)
+        system._weigh(rows)
+        return system
+
+    def sums(self, rows: Tensor) -> Tensor:
+        """The dense sum, over the rows where an ``(n,)`` mask is true, of the terms whose mean is A."""
+        with rows.device:
+            moments = Moments()
+        moments.reset(self.design.k, self.design.outputs)
+        for piece in rows.nonzero()[:, 0].split(_PIECE_ROWS):
+            self._add(moments, self.design.standard(piece), backup_at(self.backup, piece))
+        return moments.sums.view(len(self), -1)
+
+    def _add(self, moments: Moments, chunk: Chunk, backup: Backup) -> None:
+        moments.add(chunk, backup)
+
+    def _weigh(self, rows: Tensor) -> None:
+        design, self.rows = self.design, int(rows.sum())
+        self._weights = (self._ratios() * rows / self.rows)[:, None]
         self.vector = self._left(design.chunk.data.reward[:, None] * self._weights)[:, 0]
         self.column_cost, self._sizes = entries(design.chunk.phi), self._norms()
         trained = (self._weights * self._own).any(0).nonzero()[:, 0]
@@ -40,16 +89,13 @@ class TDSystem(System):
         now, after = self.design.values(x)
         return self._left((now * self._own[..., None] - after * self._ahead[..., None]).sum(1) * self._weights)
 
-    def norms(self) -> Tensor:
-        return self._sizes
-
     def _norms(self) -> Tensor:
         """A feature's spread is taken over all rows, since one action's rows may show little of it."""
         shares = (self._weights * self._own).sum(0)
         return torch.outer(shares.sqrt(), self.design.spreads.maximum(self.design.floors)).flatten()
 
-    def _ratios(self, backup: Backup) -> Tensor:
-        return backup.ratio
+    def _ratios(self) -> Tensor:
+        return self.backup.ratio
 
     def _left(self, errors: Tensor) -> Tensor:
         return self.design.correlate(errors)
@@ -68,11 +114,14 @@ class TDSystem(System):
 
 
 class ResidualSystem(TDSystem):
-    """A = XᵀW·X and b = XᵀW·r. With a ``partner`` for each row, its X multiplies the partner's error."""
+    """A = XᵀW·X and b = XᵀW·r. If samples are ``doubled``, each row's X multiplies its partner's error."""
 
-    def __init__(self, design: Design, backup: Backup, rows: Tensor, partner: Tensor | None) -> None:
-        self._partner, self.symmetric = partner, partner is None
-        super().__init__(design, backup, rows)
+    def __init__(self, design: Design, backup: Backup, doubled: bool) -> None:
+        self._partner, self.symmetric = partners(design.chunk.data, backup.action) if doubled else None, not doubled
+        super().__init__(design, backup)
+
+    def _add(self, moments: Moments, chunk: Chunk, backup: Backup) -> None:
+        add_residuals(moments, chunk, backup, self._partner is not None)
 
     def _norms(self) -> Tensor:
         design, weights, norms = self.design, self._weights[:, 0], []
@@ -83,8 +132,8 @@ class ResidualSystem(TDSystem):
             norms.append(norm.maximum(design.floors))
         return torch.cat(norms)
 
-    def _ratios(self, backup: Backup) -> Tensor:
-        return pair_weights(self.design.chunk.data, backup.ratio, self._partner)
+    def _ratios(self) -> Tensor:
+        return pair_weights(self.design.chunk.data, self.backup.ratio, self._partner)
 
     def _left(self, errors: Tensor) -> Tensor:
         errors, design = take(errors, self._partner), self.design

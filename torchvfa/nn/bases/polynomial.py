@@ -20,6 +20,7 @@ class Polynomial(OverBox, Basis):
     """
 
     factors: Tensor
+    halves: Tensor
 
     def __init__(self, low: Bound, high: Bound, degree: int = 2) -> None:
         box, degree = Box(low, high), check_count("degree", degree)
@@ -27,14 +28,23 @@ class Polynomial(OverBox, Basis):
         super().__init__(box.size, check_size("The polynomial basis", count, "Lower degree."))
         self.box, self.degree = box, degree
         self.low, self.high = box.declared
-        # A monomial is a product of `degree` entries of (1, x, y, …).
-        factors = torch.tensor(list(itertools.combinations_with_replacement(range(box.size + 1), degree)))
-        self.register_buffer("factors", factors.T.contiguous(), persistent=False)
+        # A monomial is a product of two halves, each of which is a product of entries of (1, x, y, …).
+        entries, half = range(box.size + 1), (degree + 1) // 2
+        numbers = {factors: i for i, factors in enumerate(itertools.combinations_with_replacement(entries, half))}
+        padded = ((0,) * (degree % 2) + factors for factors in itertools.combinations_with_replacement(entries, degree))
+        halves = [(numbers[factors[:half]], numbers[factors[half:]]) for factors in padded]
+        self.register_buffer("factors", torch.tensor(list(numbers)).T.contiguous(), persistent=False)
+        self.register_buffer("halves", torch.tensor(halves).T.contiguous(), persistent=False)
 
     def _features(self, state: Tensor) -> Tensor:
         entries = torch.nn.functional.pad(2 * self.box.unit(state) - 1, (1, 0), value=1).to(state.dtype)
-        first, *others = self.factors[:, None].expand(-1, len(state), -1)
-        monomials = entries.gather(1, first)
-        for factor in others:
-            monomials *= entries.gather(1, factor)
-        return monomials
+        return _products(_products(entries, self.factors), self.halves)
+
+
+def _products(entries: Tensor, factors: Tensor) -> Tensor:
+    """For each column of ``factors``, the product of the columns of ``entries`` that it lists."""
+    first, *others = factors[:, None].expand(-1, len(entries), -1)
+    products = entries.gather(1, first)
+    for factor in others:
+        products *= entries.gather(1, factor)
+    return products

@@ -1,0 +1,72 @@
+"""The systems that one fit solves: that of all the rows, and those that cross-validation trains on."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchvfa.methods.linear.table import backup_at
+from torchvfa.methods.sparse import selection
+from torchvfa.methods.sparse.systems import DesignSystem, FormedSystem, TDSystem
+
+# From a system and a limit on its active features: (outputs·k, m) ever larger fits, and whether the limit cut them off.
+Candidates = Callable[[DesignSystem, int], tuple[Tensor, bool]]
+
+_FIRST_LIMIT = 64
+_MOST_FORMED = 2048  # weights
+_FEATURES_A_FOLD = 128  # forming A for this many features costs about as much as the columns that one solve fetches
+
+
+class Folds:
+    """A system's rows in folds. Where A is small, each fold's part of it is formed once, and all systems add them up.
+
+    Args:
+        system: That of all the rows.
+        fold: ``(n,)``, each row's fold, numbered from 0.
+        held: How many of the folds are held out in turn. The rows of the others are always trained on.
+    """
+
+    def __init__(self, system: TDSystem, fold: Tensor, held: int) -> None:
+        self._system, self._fold, self._held = system, fold.clamp_max(held), held
+        formed = len(system) <= _MOST_FORMED and system.design.k <= _FEATURES_A_FOLD * (1 + 3 * held)
+        self._parts = [system.sums(self._fold == i) for i in range(int(self._fold.max()) + 1)] if formed else None
+
+    @cached_property
+    def whole(self) -> DesignSystem:
+        """The system of all the rows."""
+        return self._system if self._parts is None else FormedSystem(self._system, self._parts)
+
+    def cross_validate(self, candidates: Candidates, gamma: float) -> tuple[int, Tensor] | None:
+        """The best candidate's index and its margins over the others, or None if no rows are held out.
+
+        The limit on active features doubles until the winner is well inside it, but not past half the number of rows.
+        """
+        if not self._held:
+            return None
+        systems = [self._without(i) for i in range(self._held)]
+        limit = _FIRST_LIMIT + self._system.design.outputs
+        while True:
+            fits, cut_off = zip(*(candidates(system, limit) for system in systems), strict=True)
+            count = max(fit.shape[1] for fit in fits)
+            fits = tuple(fit[:, torch.arange(count, device=fit.device).clamp_max(fit.shape[1] - 1)] for fit in fits)
+            best, margins = selection.choose(*self._held_out(fits), gamma)
+            size = sum(int(fit[:, best].count_nonzero()) for fit in fits) / self._held
+            if not any(cut_off) or 2 * limit > len(self._fold) / 2 or (best < count - 1 and size <= 0.75 * limit):
+                return best, margins
+            limit *= 2
+
+    def _without(self, fold: int) -> DesignSystem:
+        system = self._system.on(self._fold != fold)
+        return system if self._parts is None else FormedSystem(system, self._parts[:fold] + self._parts[fold + 1 :])
+
+    def _held_out(self, fits: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """The values and TD(λ) errors that each fold's fits give on the rows that they did not see."""
+        design, scored = self._system.design, []
+        for i, fit in enumerate(fits):
+            rows = (self._fold == i).nonzero()[:, 0]
+            backup, reward = backup_at(self._system.backup, rows), design.chunk.data.reward[rows]
+            values, errors = selection.values_and_errors(*design.values(fit, rows), reward, backup)
+            scored.append(torch.stack([values, selection.traced(errors, backup, rows + 1 == rows.roll(-1))]))
+        values, errors = torch.cat(scored, 1)
+        return values, errors
