@@ -108,7 +108,7 @@ BASES = {
 
 
 def bases() -> None:
-    """Microseconds for about 400 features, against one product of that shape and one ``cos`` or ``exp2`` of its result."""
+    """Microseconds for about 400 features, against one product of that shape and its ``cos`` or ``exp2``."""
 
     def cell(basis: torch.nn.Module, n: int) -> str:
         state, matrix = torch.rand(n, basis.in_features).double(), torch.rand(basis.in_features, basis.out_features)

@@ -81,17 +81,17 @@ def noise(seeds: int = 10) -> None:
     print_table(["policy", "LSTD, best ridge", "LARSTD", "LCTD", "OMPTD"], map(row, policies))
 
 
-def ridge(seeds: int = 6) -> None:
+def ridge(seeds: int = 8) -> None:
     """Greedy returns on mountain car from 20,000 random steps, with the default ridge and with fixed ones."""
     play = Exploration(1.0, max_hold=100)
-    datasets = [collect(CAR, steps=20_000, seed=seed, exploration=play) for seed in range(10, 10 + seeds)]
+    datasets = [collect(CAR, steps=20_000, seed=seed, exploration=play) for seed in range(20, 20 + seeds)]
 
     def row(kind: Callable, ridge: float | None) -> list[object]:
         returns = []
         for data in datasets:
             method = kind(RBFGrid(*CAR_BOUNDS, 8), gamma=0.99, n_actions=3, ridge=ridge)
             policy_iteration(method, data)
-            returns.append(round(float(evaluate(method, CAR, episodes=5).mean())))
+            returns.append(round(float(evaluate(method, CAR, episodes=3).mean())))
         return [kind.__name__, "default" if ridge is None else ridge, returns]
 
     settings = [(LSTD, None), (LSTD, 1e-8), (LSTD, 1e-6), (LSTD, 1e-4), (FittedQ, None)]

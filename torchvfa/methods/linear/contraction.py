@@ -7,19 +7,35 @@ greedy policy is poor.
 import torch
 from torch import Tensor
 
-from torchvfa.methods.linear.least_squares import ridge_inverse
+from torchvfa.methods.linear.least_squares import ridge_diagonal, ridge_inverse
 from torchvfa.methods.linear.moments import Moments, add_product, groups, scale_rows, take
 from torchvfa.methods.linear.scales import FeatureScales
-from torchvfa.methods.linear.table import Chunk
+from torchvfa.methods.linear.table import Chunk, FeatureTable
 from torchvfa.methods.targets import Backup
 
 PRIOR_ROWS = (0.0, 1e-4, 1e-3, 1e-2, 0.1, 1.0)
 _FEWEST_ROWS = 500
+_FLAT_ROWS = 0.01
 
 
 def steadying_ridge(prior_rows: float, scales: FeatureScales) -> Tensor:
     """The ``(k,)`` ridge that weighs as much as ``prior_rows`` rows in which a feature is at its full height."""
     return prior_rows * scales.heights().square() / scales.count.clamp_min(_FEWEST_ROWS)
+
+
+def flat_fit(table: FeatureTable, gamma: float, grams: Tensor, scales: FeatureScales) -> tuple[Tensor, float]:
+    """The constant value with a mean TD error of zero, after the ``(k,)`` weights that come closest to it.
+
+    A ridge that pulled towards zero instead would make unvisited states look best wherever rewards are negative.
+    """
+    sums = grams.new_zeros(table.k + 2)
+    for chunk in table:
+        sums[:-2] += chunk.phi.t() @ torch.ones_like(chunk.data.reward)
+        sums[-2:] += torch.stack([chunk.data.reward, 1 - chunk.data.discount(gamma)]).sum(1)
+    table.add_up([sums])
+    level = float(sums[-2] / sums[-1]) if sums[-1] else 0.0
+    ridge = steadying_ridge(_FLAT_ROWS, scales) + ridge_diagonal(None, scales)
+    return level * ridge_inverse(grams.sum(0) / scales.count, ridge)(sums[:-2, None] / scales.count)[:, 0], level
 
 
 def add_grams(grams: Tensor, chunk: Chunk, backup: Backup) -> None:

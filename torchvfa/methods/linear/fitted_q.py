@@ -8,6 +8,7 @@ from torchvfa.inputs import check_count
 from torchvfa.methods.base import Diagnostics, DivergenceError, Method
 from torchvfa.methods.linear.batch import Target, room_for
 from torchvfa.methods.linear.contraction import PRIOR_ROWS
+from torchvfa.methods.linear.least_squares import Prior
 from torchvfa.methods.linear.lspe import LSPE, TRIAL_STEPS
 from torchvfa.methods.linear.table import Chunk, FeatureTable
 from torchvfa.methods.targets import taken
@@ -60,7 +61,7 @@ class FittedQ(LSPE):
             return super()._learn(table, target)
         self._accumulate(table, torch.zeros_like(target))
         for prior_rows in PRIOR_ROWS if self.ridge is None else [0]:
-            progress = self._iterate(table, self._extra_ridge(prior_rows))
+            progress = self._iterate(table, self._prior(table, target, prior_rows))
             if progress:
                 return self._report(table, self.weights) | progress | {"solver/prior_rows": prior_rows}
         raise DivergenceError(
@@ -68,12 +69,12 @@ class FittedQ(LSPE):
             "Raise the ridge, or use an averager such as KBRL, which always converges."
         )
 
-    def _iterate(self, table: FeatureTable, extra: Tensor | None) -> Diagnostics | None:
-        """Sweep from zero and keep the result, or return None if the values run away."""
-        regress, n = self._regression(extra), self.moments.scales.count
+    def _iterate(self, table: FeatureTable, prior: Prior | None) -> Diagnostics | None:
+        """Sweep from zero, or from the prior's weights, and keep the result. None means that the values ran away."""
+        regress, n = self._regression(prior), self.moments.scales.count
         reach = max(float(chunk.data.reward.abs().max()) for chunk in table)
         previous = torch.zeros_like(self.moments.targets)
-        weights, bound = previous.T, 0.0
+        weights, bound = (previous.T + prior.weights[:, None], abs(prior.level)) if prior else (previous.T, 0.0)
         for sweeps in range(1, self.max_sweeps + 1):
             moments, largest = self._sweep(table, weights)
             bound = reach + self.gamma * bound
@@ -82,7 +83,7 @@ class FittedQ(LSPE):
             weights = regress((moments / n).view(-1, 1)).view(-1, table.k).T
             settled = bool(((moments - previous).abs() <= _TOLERANCE * moments.abs()).all())
             if not settled and sweeps >= _FIRST_JUMP and sweeps.bit_count() == 1:
-                limit = self._limit(table, weights, extra)
+                limit = self._limit(table, weights, prior)
                 weights, settled = (weights, False) if limit is None else (limit, True)
             if settled:
                 break
@@ -102,13 +103,13 @@ class FittedQ(LSPE):
             largest = max(float(targets.abs().max()), largest)
         return moments, largest
 
-    def _limit(self, table: FeatureTable, weights: Tensor, extra: Tensor | None) -> Tensor | None:
+    def _limit(self, table: FeatureTable, weights: Tensor, prior: Prior | None) -> Tensor | None:
         """An attracting fixed point of the sweeps, if a few policy evaluations from ``weights`` find one."""
         for _ in range(_JUMP_POLICIES):
             self._accumulate(table, weights)
-            policy, weights = weights, self._fixed_point(extra).view(-1, table.k).T
+            policy, weights = weights, self._fixed_point(prior).view(-1, table.k).T
             if all(_agree(chunk, policy, weights) for chunk in table):
-                return weights if self._contracts(self.grams, extra, TRIAL_STEPS) else None
+                return weights if self._contracts(self.grams, prior, TRIAL_STEPS) else None
         return None
 
 

@@ -1,6 +1,7 @@
 """What LSTD, LSPE and BRM share: accumulate moments, then solve them with a ridge."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,14 @@ Inverse = Callable[[Tensor], Tensor]
 _RANK_RIDGE = 1e-11  # of a feature's mean square: keeps dependent features solvable
 _TAIL_RIDGE = 1e-5  # of one row at full height: keeps features that the data barely reach from extrapolating
 _REFINEMENTS = 2
+
+
+class Prior(NamedTuple):
+    """A further ``(k,)`` ridge that pulls each output towards ``(k,)`` weights, whose values are about ``level``."""
+
+    ridge: Tensor
+    weights: Tensor
+    level: float
 
 
 def ridge_diagonal(ridge: float | None, scales: FeatureScales) -> Tensor:
@@ -108,9 +117,9 @@ class LeastSquaresMethod(BatchMethod):
         """The ``(outputs·k, 1)`` weights after an ``update``."""
         return self._solve()
 
-    def _solve(self, extra: Tensor | None = None) -> Tensor:
-        """The ``(outputs·k, 1)`` weights after a ``fit``, with any ``(k,)`` ``extra`` ridge."""
-        weights, bare = self._fixed_point(extra), not self.ridge and extra is None
+    def _solve(self, prior: Prior | None = None) -> Tensor:
+        """The ``(outputs·k, 1)`` weights after a ``fit``."""
+        weights, bare = self._fixed_point(prior), not self.ridge and prior is None
         if not weights.isfinite().all() or (self.gamma == 1 and bare and not self._solves(weights)):
             raise DivergenceError(
                 f"{type(self).__name__} found no finite values: A is singular. "
@@ -118,11 +127,12 @@ class LeastSquaresMethod(BatchMethod):
             )
         return weights
 
-    def _fixed_point(self, extra: Tensor | None = None) -> Tensor:
-        matrix = self.moments.matrix
-        if extra is not None:
-            matrix.diagonal().add_(extra.repeat(self.n_actions or 1))
-        return refined(ridge_inverse(matrix, self._diagonal()), matrix, self.moments.vector[:, None], self.ridge)
+    def _fixed_point(self, prior: Prior | None = None) -> Tensor:
+        matrix, vector = self.moments.matrix, self.moments.vector
+        if prior:
+            matrix.diagonal().add_(prior.ridge.repeat(self.n_actions or 1))
+            vector += (prior.ridge * prior.weights).repeat(self.n_actions or 1)
+        return refined(ridge_inverse(matrix, self._diagonal()), matrix, vector[:, None], self.ridge)
 
     def _solves(self, weights: Tensor) -> bool:
         """Whether A, rather than the default ridge, accounts for b."""

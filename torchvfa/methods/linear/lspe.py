@@ -5,7 +5,7 @@ from torch import Tensor
 from torchvfa.methods.base import DivergenceError, Model
 from torchvfa.methods.linear.batch import Target
 from torchvfa.methods.linear.contraction import add_grams, lookahead
-from torchvfa.methods.linear.least_squares import Inverse, refined, ridge_diagonal, ridge_inverse
+from torchvfa.methods.linear.least_squares import Inverse, Prior, refined, ridge_diagonal, ridge_inverse
 from torchvfa.methods.linear.lstd import LSTD
 from torchvfa.methods.linear.table import Chunk, FeatureTable
 from torchvfa.nn.features import Features
@@ -55,18 +55,18 @@ class LSPE(LSTD):
         vector = self.moments.vector[:, None]
         return self._regression()(vector + lookahead(self.grams, self.moments) @ weights if len(weights) else vector)
 
-    def _solve(self, extra: Tensor | None = None) -> Tensor:
-        if not self._contracts(self.grams, extra, TRIAL_STEPS):
+    def _solve(self, prior: Prior | None = None) -> Tensor:
+        if not self._contracts(self.grams, prior, TRIAL_STEPS):
             raise DivergenceError(
                 f"{type(self).__name__} diverges on these data: its steps do not contract. "
                 "LSTD solves for the fixed point directly."
             )
-        return super()._solve(extra)
+        return super()._solve(prior)
 
-    def _regression(self, extra: Tensor | None = None) -> Inverse:
-        """From ``(outputs·k, m)`` moments Φᵀy/n to the weights that fit y."""
-        grams = self.grams / self.moments.scales.count
-        if extra is not None:
-            grams.diagonal(0, 1, 2).add_(extra)
+    def _regression(self, prior: Prior | None = None) -> Inverse:
+        """From ``(outputs·k, 1)`` moments Φᵀy/n to the weights that fit y."""
+        grams, pull = self.grams / self.moments.scales.count, (prior.ridge * prior.weights)[:, None] if prior else 0
+        if prior:
+            grams.diagonal(0, 1, 2).add_(prior.ridge)
         inverse = ridge_inverse(grams, ridge_diagonal(self.ridge, self.moments.scales))
-        return lambda moments: refined(inverse, grams, moments.reshape(*grams.shape[:2], -1), self.ridge).flatten(0, 1)
+        return lambda moments: refined(inverse, grams, moments.view(len(grams), -1, 1) + pull, self.ridge).flatten(0, 1)

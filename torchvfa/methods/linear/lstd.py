@@ -1,6 +1,6 @@
 """Least-squares temporal differences."""
 
-import bisect
+import itertools
 
 import torch
 from torch import Tensor
@@ -8,8 +8,8 @@ from torch import Tensor
 from torchvfa.inputs import check_number
 from torchvfa.methods.base import Diagnostics, Model
 from torchvfa.methods.linear.batch import Target
-from torchvfa.methods.linear.contraction import PRIOR_ROWS, add_grams, contracts, steadying_ridge
-from torchvfa.methods.linear.least_squares import LeastSquaresMethod, ridge_diagonal
+from torchvfa.methods.linear.contraction import PRIOR_ROWS, add_grams, contracts, flat_fit, steadying_ridge
+from torchvfa.methods.linear.least_squares import LeastSquaresMethod, Prior, ridge_diagonal
 from torchvfa.methods.linear.moments import add_switches
 from torchvfa.methods.linear.table import FeatureTable
 from torchvfa.nn.features import Features
@@ -23,7 +23,8 @@ class LSTD(LeastSquaresMethod):
     Z holds the eligibility traces. ``fit`` makes one pass in memory that does not grow with n, and ``update`` adds rows
     to the same sums. Given a policy, V is weighted by importance ratios, and Q's traces follow tree backup.
 
-    Within policy iteration, the default ridge is raised where it must be to make the policy's backup contract.
+    Within policy iteration, where a policy's backup does not contract, the default ridge is raised. That extra part
+    pulls the values towards the best constant.
 
     Args:
         features, gamma, ridge, n_actions, model: As for `LeastSquaresMethod`.
@@ -47,8 +48,8 @@ class LSTD(LeastSquaresMethod):
         if not (iterating and isinstance(target, Tensor)):
             return super()._learn(table, target)
         self._switch_policy(table, target)
-        prior_rows = self._prior_rows(self._grams(table, target)) if self.ridge is None else 0.0
-        self._set_weights(self._solve(self._extra_ridge(prior_rows)).view(-1, table.k).T)
+        prior_rows = self._prior_rows(table, target) if self.ridge is None else 0.0
+        self._set_weights(self._solve(self._prior(table, target, prior_rows)).view(-1, table.k).T)
         table.derived["evaluated"] = torch.stack([target, self.weights])
         return self._report(table, target) | {"solver/prior_rows": prior_rows}
 
@@ -64,14 +65,14 @@ class LSTD(LeastSquaresMethod):
         table.add_up([change])
         self.moments.sums += change
 
-    def _prior_rows(self, grams: Tensor) -> float:
-        """The first of `PRIOR_ROWS` with which the backup contracts, or else the last."""
+    def _prior_rows(self, table: FeatureTable, target: Tensor) -> float:
+        """Zero if the backup contracts, and else the last of `PRIOR_ROWS`, lowered for as long as it still does."""
         steps = max(round(_HORIZONS / max(1 - self.gamma, 0.005)), 64)
 
         def enough(prior_rows: float) -> bool:
-            return self._contracts(grams, self._extra_ridge(prior_rows), steps)
+            return self._contracts(self._grams(table, target), self._prior(table, target, prior_rows), steps)
 
-        return PRIOR_ROWS[0 if enough(0) else bisect.bisect_left(PRIOR_ROWS, True, 1, len(PRIOR_ROWS) - 1, key=enough)]
+        return 0.0 if enough(0) else min(itertools.takewhile(enough, PRIOR_ROWS[-2:0:-1]), default=PRIOR_ROWS[-1])
 
     def _grams(self, table: FeatureTable, target: Target) -> Tensor:
         """The ``(n_actions, k, k)`` sums ΦᵀΦ, which are the same for every policy."""
@@ -83,9 +84,13 @@ class LSTD(LeastSquaresMethod):
             table.derived["grams"] = grams
         return table.derived["grams"]
 
-    def _extra_ridge(self, prior_rows: float) -> Tensor | None:
-        return steadying_ridge(prior_rows, self.moments.scales) if prior_rows else None
+    def _prior(self, table: FeatureTable, target: Target, prior_rows: float) -> Prior | None:
+        if not prior_rows:
+            return None
+        if "flat" not in table.derived:
+            table.derived["flat"] = flat_fit(table, self.gamma, self._grams(table, target), self.moments.scales)
+        return Prior(steadying_ridge(prior_rows, self.moments.scales), *table.derived["flat"])
 
-    def _contracts(self, grams: Tensor, extra: Tensor | None, steps: int) -> bool:
+    def _contracts(self, grams: Tensor, prior: Prior | None, steps: int) -> bool:
         ridge = ridge_diagonal(self.ridge, self.moments.scales)
-        return contracts(grams, self.moments, ridge if extra is None else ridge + extra, steps)
+        return contracts(grams, self.moments, ridge + prior.ridge if prior else ridge, steps)

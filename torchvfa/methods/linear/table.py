@@ -1,6 +1,6 @@
 """The features of transitions, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -36,14 +36,6 @@ class Chunk:
         successors = torch.where(unseen, m - 1 + unseen.cumsum(0), rows + ~data.terminated)
         phi = table.index_select(0, rows) if table.is_sparse else table[:m]
         return cls(data, phi, table.index_select(0, successors))
-
-    @classmethod
-    def cat(cls, chunks: Sequence["Chunk"]) -> "Chunk":
-        """Join chunks."""
-        if len(chunks) == 1:
-            return chunks[0]
-        data = Transitions.cat((chunk.data for chunk in chunks), renumber=False)
-        return cls(data, torch.cat([chunk.phi for chunk in chunks]), torch.cat([chunk.next_phi for chunk in chunks]))
 
     def backup(self, policy: Policy | Tensor | None, *, gamma: float, lam: float, n_actions: int | None) -> Backup:
         """As `Backup.of`, where ``(k, n_actions)`` weights may stand for the policy that is greedy in them."""
@@ -132,6 +124,7 @@ class FeatureTable:
     def extend(self, batches: Iterable[Transitions]) -> None:
         """Add rows at the end."""
         self._sources.append(batches)
+        self.kept = self.kept if self._sources_kept else []
         self.derived.clear()
 
     def add_up(self, totals: Iterable[Tensor]) -> None:
@@ -142,7 +135,10 @@ class FeatureTable:
         return [value]
 
     def __iter__(self) -> Iterator[Chunk]:
-        kept = list(self.kept) if self._sources_kept else []
+        if self.kept and not self._sources_kept:  # an earlier pass ran out of room
+            yield from self._compute(self._sources)
+            return
+        kept = list(self.kept)
         yield from kept
         used = sum(chunk.entries for chunk in kept)
         for chunk in self._compute(self._sources[self._sources_kept :]):

@@ -1,16 +1,19 @@
 """All of the data's features in standard units, and products with them."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from torchvfa.data import Transitions
 from torchvfa.inputs import check_memory
 from torchvfa.methods.linear.moments import groups, take
 from torchvfa.methods.linear.scales import FeatureScales
 from torchvfa.methods.linear.table import Chunk, FeatureTable, entries
 
 _FLAT = 1e-24
+_PIECE_ROWS = 512
 
 
 class WholeTable(FeatureTable):
@@ -18,16 +21,32 @@ class WholeTable(FeatureTable):
 
     def __iter__(self) -> Iterator[Chunk]:
         if self._sources_kept < len(self._sources):
-            rows = sum(len(batch) for source in self._sources for batch in source)
-            check_memory(
-                f"Holding {self.k:,} features of {rows:,} transitions",
-                4 * rows * entries(self._probe) // len(self._probe),
-                "Use fewer rows or features, or sparse features, or LSTD, which streams.",
-                device=self._probe.device,
-            )
-            self.kept = [Chunk.cat([*self.kept, *self._compute(self._sources[self._sources_kept :])])]
+            batches = [chunk.data for chunk in self.kept]
+            self._check_room(sum(map(len, batches)))
+            new = [batch for source in self._sources[self._sources_kept :] for batch in source]
+            data = Transitions.cat(batches + new, renumber=False)
+            self.kept = [Chunk(data, *self._join(itertools.chain(self.kept, self._compute([new])), len(data)))]
             self._sources_kept = len(self._sources)
         return iter(self.kept)
+
+    def _check_room(self, rows: int) -> None:
+        rows += sum(len(batch) for source in self._sources[self._sources_kept :] for batch in source)
+        check_memory(
+            f"Holding {self.k:,} features of {rows:,} transitions",
+            4 * rows * entries(self._probe) // len(self._probe),
+            "Use fewer rows or features, or sparse features, or LSTD, which streams.",
+            device=self._probe.device,
+        )
+
+    def _join(self, chunks: Iterator[Chunk], rows: int) -> Iterable[Tensor]:
+        """Φ and Φ′ of all the chunks. Dense ones are copied in as they come, which halves the memory."""
+        if self._probe.layout != torch.strided:
+            return map(torch.cat, zip(*((chunk.phi, chunk.next_phi) for chunk in chunks), strict=True))
+        both, end = self._probe.new_empty(2, rows, self.k), 0
+        for chunk in chunks:
+            start, end = end, end + len(chunk.data)
+            both[0, start:end], both[1, start:end] = chunk.phi, chunk.next_phi
+        return both.unbind()
 
     def design(self, outputs: int, standardize: bool) -> "Design":
         """The design of all the rows, made once."""
@@ -57,7 +76,8 @@ class Design:
         with phi.device:
             scales = FeatureScales()
         scales.reset(self.k)
-        scales.add(phi)
+        for piece in [phi] if phi.is_sparse else phi.split(_PIECE_ROWS):
+            scales.add(piece)
         squares, floors = scales.mean_squares, scales.floors(len(phi) ** -0.5)
         self.constant: int | None = None
         self.mean, self.gain = torch.zeros_like(squares), torch.ones_like(squares)

@@ -15,7 +15,7 @@ Candidates = Callable[[DesignSystem, int], tuple[Tensor, bool]]
 
 _FIRST_LIMIT = 64
 _MOST_FORMED = 2048  # weights
-_FEATURES_A_FOLD = 128  # forming A for this many features costs about as much as the columns that one solve fetches
+_FEATURES_A_FOLD = 384  # forming A for this many features costs about as much as the columns that one solve fetches
 
 
 class Folds:
@@ -29,7 +29,7 @@ class Folds:
 
     def __init__(self, system: TDSystem, fold: Tensor, held: int) -> None:
         self._system, self._fold, self._held = system, fold.clamp_max(held), held
-        formed = len(system) <= _MOST_FORMED and system.design.k <= _FEATURES_A_FOLD * (1 + 3 * held)
+        formed = len(system) <= _MOST_FORMED and system.design.k <= _FEATURES_A_FOLD * (1 + held)
         self._parts = [system.sums(self._fold == i) for i in range(int(self._fold.max()) + 1)] if formed else None
 
     @cached_property

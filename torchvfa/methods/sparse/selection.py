@@ -13,6 +13,7 @@ from torchvfa.methods.linear.moments import coefficients
 from torchvfa.methods.targets import Backup
 
 LAM = 0.9
+_NEAR = 8  # most challenges are won by one of the next few candidates
 
 
 def values_and_errors(now: Tensor, after: Tensor, reward: Tensor, backup: Backup) -> tuple[Tensor, Tensor]:
@@ -38,12 +39,14 @@ def choose(values: Tensor, errors: Tensor, gamma: float) -> tuple[int, Tensor]:
         The winner's index, and the ``(m,)`` margins by which it beats each.
     """
     best = 0
-    while True:
-        margins = _margins(values, errors, best, gamma)
-        winners = (margins[best + 1 :] < 0).nonzero()
-        if not len(winners):
-            return best, margins
-        best += 1 + int(winners[0])
+
+    def first_winner(end: int | None) -> int:
+        """How far beyond the best it stands, or 0 if there is none before ``end``."""
+        return int((_margins(values[:, best:end], errors[:, best:end], 0, gamma) < 0).byte().argmax())
+
+    while step := first_winner(best + _NEAR) or first_winner(None):
+        best += step
+    return best, _margins(values, errors, best, gamma)
 
 
 def _margins(values: Tensor, errors: Tensor, best: int, gamma: float) -> Tensor:
