@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from torchvfa.adapt import Adapter
+from torchvfa.adapt import Adapter, eliminate
 from torchvfa.nn import AdaptiveRBF
 
 
@@ -224,6 +224,38 @@ def test_adapting_fits_detail_that_a_fixed_layer_of_full_size_misses():
                 adapter.step(x, errors)
         losses.append(errors.square().mean())
     assert losses[1] < losses[0] / 5
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_it_makes_the_same_changes_on_another_device(normalize, device):
+    states, results = points().double(), []
+    start = network(units=0, capacity=8, normalize=normalize, periods=[None, 3.0]).double()
+    for place in ("cpu", device):
+        online, target, x = copy.deepcopy(start).to(place), copy.deepcopy(start).to(place), states.to(place)
+        optimizer = torch.optim.Adam(online.parameters(), foreach=False)
+        adapter = Adapter(online, optimizer, target=target, growth=4, patience=0)
+        for _ in range(4):
+            adapter.step(states.numpy(), (9 * states).sin())
+            (online(x) - (9 * x).sin()).square().mean().backward()
+            optimizer.step()
+        adapter.prune(x, 1)
+        results.append([online(x).cpu(), target(x).cpu()])
+    assert online[0].n_active == 7
+    assert online(x).device.type == device.type
+    assert_close(*results)
+
+
+def test_spared_units_stay_and_take_the_others_weights():
+    gram, weights = torch.tensor([[1.0, 0.5], [0.5, 1.0]]), torch.tensor([[0.0], [2.0]])
+    removed, folded = eliminate(gram, weights, at_least=2, spared=torch.tensor([True, False]))
+    assert removed.tolist() == [False, True]
+    assert_close(folded, torch.tensor([[1.0], [0.0]]))
+
+
+def test_a_layer_too_large_to_adapt_is_refused():
+    online = network(units=200_000, capacity=200_000)
+    with pytest.raises(MemoryError, match="Lower the capacity"):
+        Adapter(online).prune(points(2))
 
 
 def test_a_compiled_network_is_adapted():

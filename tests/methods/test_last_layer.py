@@ -98,14 +98,13 @@ def test_the_sparse_refit_keeps_the_planted_units_and_prunes_the_rest(method):
 
 
 @pytest.mark.parametrize("method", ["fitted_q", "lstd"])
-def test_every_tensor_takes_its_device_from_the_inputs(method):
-    networks, data = [nn.Sequential(AdaptiveRBF(2, 8), nn.Linear(8, 3))], random_data()
-    networks[0][0].grow(torch.randn(6, 2), 1.0)
-    networks.append(copy.deepcopy(networks[0]))
-    for network, default in zip(networks, ("cpu", "meta"), strict=True):
-        with torch.device(default):
-            refit_last_layer(network, data, gamma=GAMMA, method=method, max_features=4)
-    assert_close(*(network.state_dict() for network in networks), rtol=0, atol=0)
+def test_it_gives_the_same_weights_on_another_device(method, device):
+    here, data = nn.Sequential(AdaptiveRBF(2, 8), nn.Linear(8, 3)).double(), random_data()
+    here[0].grow(torch.randn(6, 2), 1.0)
+    there = copy.deepcopy(here).to(device)
+    for network in (here, there):
+        refit_last_layer(network, data, gamma=GAMMA, method=method, max_features=4)
+    assert_close(there.cpu().state_dict(), here.state_dict())
 
 
 def test_the_sparse_refit_zeroes_the_other_columns_of_any_network():

@@ -12,6 +12,11 @@ from torchvfa import nn as layers
 LOW, HIGH = [-2.0, -2.0], [2.0, 2.0]
 
 
+class Dense(torch.nn.Module):
+    def forward(self, x):
+        return x.to_dense()
+
+
 def adaptive(stage, **options):
     layer = layers.AdaptiveRBF(2, 6, **options)
     if stage != "empty":
@@ -31,8 +36,25 @@ GAUSSIAN = {
         for normalize in (False, True)
     },
 }
-FIXED = {}
-LAYERS = GAUSSIAN | FIXED
+FIXED = {
+    "RBFGrid": lambda: layers.RBFGrid(LOW, [2.0, float("inf")], [2, 3]),
+    "Fourier": lambda: layers.Fourier(LOW, HIGH, 2),
+    "RandomFourier": lambda: layers.RandomFourier(2, 5),
+    "Polynomial": lambda: layers.Polynomial(LOW, HIGH, 3),
+    "Concat": lambda: layers.Concat([layers.Constant(2), layers.RawState(2), adaptive("pruned")]),
+    "tables": lambda: layers.Concat([layers.OneHot(2), layers.Lookup(torch.randn(3, 2))], split=True),
+    "Multilinear": lambda: layers.Multilinear(LOW, HIGH, 3),
+}
+# Their search for neighbours is laid out for one batch size.
+SCATTERED = {
+    "Shepard": lambda: layers.Shepard(torch.randn(9, 2), neighbors=3),
+    "NearestNeighbor": lambda: layers.NearestNeighbor(torch.randn(9, 2)),
+}
+# torch can neither trace nor vmap a sparse tensor.
+SPARSE = {"TileCoding": lambda: torch.nn.Sequential(layers.TileCoding(LOW, HIGH, 2, 2), Dense())}
+LAYERS = GAUSSIAN | FIXED | SCATTERED | SPARSE
+
+traceable = pytest.mark.parametrize("make", GAUSSIAN | FIXED | SCATTERED, indirect=True)
 
 
 @pytest.fixture(params=LAYERS)
@@ -59,8 +81,9 @@ def test_any_batch_shape_gives_the_rows_that_a_matrix_gives(layer, batch):
 def test_float32_and_float64_agree(layer):
     x = states(50)
     single, double = layer(x), copy.deepcopy(layer).double()(x.double())
-    assert (single.dtype, double.dtype) == (torch.float32, torch.float64)
-    assert_close(single, double.float())
+    assert single.dtype == (torch.float64 if isinstance(layer, layers.Interpolator) else torch.float32)
+    assert double.dtype == torch.float64
+    assert_close(single.float(), double.float())
 
 
 def test_bfloat16_autocast_loses_nothing(layer):
@@ -111,6 +134,7 @@ def compiled(layer, backend):
     return torch.compile(layer, fullgraph=True, backend=counting), graphs
 
 
+@traceable
 def test_it_compiles_to_one_graph(layer):
     x, (fast, graphs) = states(9), compiled(layer, "eager")
     assert_close(fast(x), layer(x))
@@ -128,9 +152,16 @@ def test_growing_and_pruning_do_not_recompile(normalize):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("make", GAUSSIAN | FIXED, indirect=True)
 def test_it_exports_for_any_batch_size(layer):
     exported, x = torch.export.export(layer, (states(9),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)), states(20)
     assert_close(exported.module()(x), layer(x))
+
+
+@pytest.mark.parametrize("make", SCATTERED, indirect=True)
+def test_it_exports_for_one_batch_size(layer):
+    x = states(9)
+    assert_close(torch.export.export(layer, (states(9),)).module()(x), layer(x))
 
 
 def test_an_exported_layer_takes_a_grown_state():
@@ -140,9 +171,18 @@ def test_an_exported_layer_takes_a_grown_state():
 
 
 @pytest.mark.parametrize("rows", [2, 2500])
+@traceable
 def test_vmap(layer, rows):
     x = states(3, rows)
     assert_close(torch.vmap(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize("n", [2, 3000])
+def test_it_gives_the_same_features_on_another_device(layer, n, device):
+    x = states(n)
+    expected, found = layer(x), layer.to(device)(x.to(device))
+    assert found.device.type == device.type
+    assert_close(found.cpu(), expected)
 
 
 @pytest.mark.parametrize("copies", [1, 500])

@@ -21,10 +21,8 @@ class Draft:
     def __init__(self, layer: AdaptiveRBF, weights: Tensor, points: Tensor) -> None:
         entries = 4 * layer.n_active**2 + 2 * (len(points) + layer.n_active) * layer.capacity
         check_memory(f"Adapting {layer.n_active:,} units", entries, "Lower the capacity.", device=points.device)
-        with points.device:
-            copy = AdaptiveRBF(layer.in_features, layer.capacity, periods=layer.periods, normalize=layer.normalize)
-        self.layer = copy.double().requires_grad_(False)
-        self.layer.load_state_dict(layer.state_dict())
+        self.layer = AdaptiveRBF(layer.in_features, layer.capacity, periods=layer.periods, normalize=layer.normalize)
+        self.layer.to(points.device, points.dtype).requires_grad_(False).load_state_dict(layer.state_dict())
         self.weights, self.points = weights.to(points).contiguous(), points
         self.changed = torch.zeros_like(layer.active)
 

@@ -198,8 +198,7 @@ class _Solver:
 
     def _moments(self, table: FeatureTable, weights: Tensor, gamma: float) -> Moments:
         """A and b for the policy that is greedy in ``weights``."""
-        with weights.device:
-            moments = Moments()
+        moments = Moments().to(weights.device)
         moments.reset(*weights.shape)
         for chunk in table:
             moments.add(chunk, _backup(chunk, weights, gamma))

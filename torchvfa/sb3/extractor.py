@@ -46,7 +46,7 @@ class RBFExtractor(BaseFeaturesExtractor):
         units = max(capacity // 4, 1) if units is None else check_count("units", units)
         if units > capacity:
             raise ValueError(f"units must be at most the capacity of {capacity}, got {units}.")
-        self.encoder = Flatten() if encoder is None else copy.deepcopy(encoder)
+        self.encoder = Flatten() if encoder is None else copy.deepcopy(encoder).cpu()
         samples = obs_as_tensor(sample(observation_space, max(_SPACE_SAMPLES, units)), torch.device("cpu"))
         points = run(self.encoder, preprocess_obs(samples, observation_space))
         spread = points.std(0)
