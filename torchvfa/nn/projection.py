@@ -21,7 +21,7 @@ class Sketch:
         generator, dtype = torch.Generator().manual_seed(seed), torch.uint8 if size <= 128 else torch.int32
         self.size = size
         # Buckets from `size` on stand for an entry of −1.
-        self._buckets = torch.randint(2 * size, (columns,), generator=generator, dtype=dtype).to(device)
+        self._buckets = torch.randint(2 * size, (columns,), generator=generator, dtype=dtype, device="cpu").to(device)
 
     def project(self, rows: Tensor, columns: Tensor, values: Tensor, n: int) -> Tensor:
         """The dense X·P, for the sparse X that has ``n`` rows and these entries."""

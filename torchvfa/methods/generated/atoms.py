@@ -1,6 +1,7 @@
 """The working state of value pursuit: a dictionary's atoms at the data, and the regression on those selected."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class AtomTable:
         self._atoms = self._ridge.new_empty(2, capacity, self.n)
         self._chosen = self._ridge.new_empty(2, max_selected, self.n)
         self._grams = self._ridge.new_empty(len(sizes), capacity, capacity)
-        self.extend(self._ridge.new_ones(2, 1, self.n))
+        self.extend([self._ridge.new_ones(2, 1, self.n)])
         self._adopt(self.selected.new_zeros(1))
 
     @property
@@ -36,16 +37,20 @@ class AtomTable:
         """How many more atoms may be selected."""
         return self._chosen.shape[1] - len(self.selected)
 
-    def extend(self, atoms: Tensor) -> None:
-        """Add ``m`` atoms to the dictionary, given at the states and at the successors, ``(2, m, n)``."""
-        new = slice(self.count, self.count + atoms.shape[1])
-        self._atoms[:, new], self.count = atoms, new.stop
+    def extend(self, chunks: Iterable[Tensor]) -> None:
+        """Add ``m`` atoms to the dictionary, given at the states and the successors, in ``(2, m, rows)`` chunks."""
+        row = 0
+        for chunk in chunks:
+            new = slice(self.count, self.count + chunk.shape[1])
+            self._atoms[:, new, row : row + chunk.shape[2]] = chunk
+            row += chunk.shape[2]
+        self.count = new.stop
         for gram, part in zip(self._grams, self._atoms[0, : self.count].split(self.sizes, 1), strict=True):
             gram[: self.count, new] = products = part @ part[new].T / self.n
             gram[new, : self.count] = products.T
 
-    def select(self, errors: Tensor, count: int, penalty: float) -> int:
-        """Take up to ``count`` more atoms by OMP on the ``(n,)`` errors, and return how many.
+    def select(self, errors: Tensor, least: int, count: int, penalty: float) -> int:
+        """Take from ``least`` to ``count`` more atoms by OMP on the ``(n,)`` errors, and return how many.
 
         Of the nested fits it keeps the one that minimises the squared error plus a price for each atom: ``penalty``
         times what an atom gains from noise, with a margin of log n for having been the best of many.
@@ -62,7 +67,7 @@ class AtomTable:
         new = ~torch.isin(pursuit.order, self.selected)
         price = penalty * errors.var(correction=0) * (len(self.sizes) + math.log(self.n)) / self.n
         profits = torch.cat([errors.new_zeros(1), pursuit.gains[new] - price]).cumsum(0)
-        self._adopt(pursuit.order[new][: min(int(profits.argmax()), self.room)])
+        self._adopt(pursuit.order[new][: min(max(int(profits.argmax()), least), self.room)])
         return len(self.selected) - before
 
     def values(self, weights: Tensor, *, successors: bool) -> Tensor:

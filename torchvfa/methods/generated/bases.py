@@ -98,14 +98,18 @@ class GaussianBasis(ErrorBasis):
             used[unit, output] = True
             self.centers = torch.cat([self.centers, centers[unit]])
             self.inverse_widths = torch.cat([self.inverse_widths, inverse_widths[unit]])
-            self.reach = torch.cat([self.reach, torch.eye(outputs).to(state)[:, output]], 1)
+            self.reach = torch.cat([self.reach, state.new_ones(outputs).diag()[:, output]], 1)
             return lambda state: self(state, slice(before, before + len(unit))), weights[unit, output]
 
         return learn
 
     def keep(self, count: int) -> None:
-        self.centers, self.inverse_widths = self.centers[:count], self.inverse_widths[:count]
-        self.reach = self.reach[:, :count].contiguous()
+        self.select(slice(count))
+
+    def select(self, units: Tensor | slice) -> None:
+        """Drop all but these units."""
+        self.centers, self.inverse_widths = self.centers[units], self.inverse_widths[units]
+        self.reach = self.reach[:, units].contiguous()
 
     def forward(self, state: Tensor, units: slice = slice(None)) -> Tensor:
         return Gaussians(self.centers[units], self.inverse_widths[units])(state)[:, None] * self.reach[:, units]

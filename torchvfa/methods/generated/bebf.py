@@ -8,8 +8,9 @@ from torch import Tensor
 from torchvfa.data import Batches, FiniteModel, Policy, Transitions
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import CHUNK_ROWS, Diagnostics, Method, Model
-from torchvfa.methods.generated.bases import ErrorBasis, ForeignBasis, Functions, GaussianBasis, TabularBasis
+from torchvfa.methods.generated.bases import ErrorBasis, ForeignBasis, GaussianBasis, TabularBasis
 from torchvfa.methods.generated.regression import SparseRBFRegressor
+from torchvfa.methods.generated.sampled import Rows, sample_rows, streamed_lstd
 from torchvfa.methods.generated.span import HELD_OUT, Proposal, Span, check_coverage, constant_value
 from torchvfa.methods.recurrence import states_recur
 from torchvfa.methods.targets import Backup, root_mean_square
@@ -18,22 +19,25 @@ from torchvfa.nn.interpolators import NearestNeighbor
 from torchvfa.nn.interpolators.base import Stencil
 from torchvfa.nn.interpolators.points import distinct_rows
 
-_MAX_UNITS, _UNITS_PER_ROUND, _MAX_FITS = 300, 30, 100
+_CENTERS, _MAX_UNITS, _UNITS_PER_ROUND, _MAX_FITS = 600, 450, 30, 100
 _ROWS_PER_UNIT = 6
-_RIDGE = 1e-5
+_SAMPLE_ROWS = 30_000
+_RIDGE = 1e-4
 
 
 class BEBF(Method):
     """Policy evaluation by LSTD, where each new feature is the Bellman error of the solution before it.
 
     Where the states are finitely many, that error is known, and the features are exact. Elsewhere a regressor fits
-    the TD errors, until its fits no longer predict those of held-out data.
+    the TD errors, until its fits no longer help on held-out data. The features come from at most 30,000 rows, and
+    their weights from all, in memory that does not grow with the data.
 
     Args:
         gamma: The discount, in [0, 1].
         regressor: Anything with ``fit(x, y)`` and ``predict(x)``. Each fit, by a copy of it, is one feature, on finite
             tasks too. By default a `SparseRBFRegressor` fits the errors, and each unit that it uses is a feature.
-        max_features: By default, 100 fits of a given regressor; 300 units an action, but one at most for six rows; or
+            At the end, those that add no more than sampling noise to the values are dropped.
+        max_features: By default, 100 fits of a given regressor; 450 units an action, but one at most for six rows; or
             any number of exact features.
         n_actions, model, seed: As for `Method`.
 
@@ -90,7 +94,7 @@ class BEBF(Method):
         return (self.basis.centers, 1 / self.basis.inverse_widths) if isinstance(self.basis, GaussianBasis) else None
 
     def curves(self) -> dict[str, tuple[str, Tensor, Tensor]]:
-        numbers = torch.arange(len(self.angles)) + 1
+        numbers = torch.arange(len(self.angles), device=self.device) + 1
         return {"basis/angles": ("feature", numbers, self.angles[:, None])} if len(numbers) else {}
 
     def _features(self, state: Tensor) -> Tensor:
@@ -106,34 +110,42 @@ class BEBF(Method):
         return Backup.of(data, policy, gamma=self.gamma, lam=0, n_actions=self.n_actions)
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
-        data = batches.whole()
+        data, complete = sample_rows(batches, _SAMPLE_ROWS, self._generator())
+        finite = states_recur(data)
+        data = batches.whole() if finite and not complete else data
         backup = self._backup(data, policy)
         check_coverage(backup.ratio)
-        return self._fit_finite(data, backup, backup.ratio) if states_recur(data) else self._fit_samples(data, backup)
+        if finite:
+            return self._fit_finite(data, backup, backup.ratio)
+        sample = Rows(data, backup)
+        bias = constant_value(data.reward, backup.discount, backup.ratio)
+        basis = self._generate(sample, bias)
+        source = [data] if complete else batches
+        parts = (batch[start : start + CHUNK_ROWS] for batch in source for start in range(0, len(batch), CHUNK_ROWS))
+        weights = streamed_lstd(basis, (Rows(part, self._backup(part, policy)) for part in parts), bias, _RIDGE)
+        # Only now, because the policy may be this method's own.
+        self.basis, self.weights, self.bias, self.angles = basis, weights, bias, bias[:0]
+        return self._report(sample.reward(bias) - weights @ torch.sub(*sample.features(basis)))
 
-    def _fit_samples(self, data: Transitions, backup: Backup) -> Diagnostics:
-        held = data.hold_out(HELD_OUT, self._generator())
-        state, next_state = data.state.double(), data.next_state.double()
-        self.basis = self._new_basis(finite=False)
-        learn = self.basis.learner(state[~held], backup.action[~held], self.n_actions or 1)
-        next_weights = backup.discount[:, None] * backup.next_weights
-        taken = torch.nn.functional.one_hot(backup.action, next_weights.shape[1]).double()
+    def _generate(self, sample: Rows, bias: Tensor) -> ErrorBasis:
+        """Fit features to the sample's errors, round by round."""
+        data, backup, outputs = sample.data, sample.backup, self.n_actions or 1
+        held, basis = data.hold_out(HELD_OUT, self._generator()), self._new_basis(finite=False)
+        units = min(_MAX_UNITS * outputs, max(len(data) // _ROWS_PER_UNIT, _UNITS_PER_ROUND))
+        limit = self.max_features or (units if self.regressor is None else _MAX_FITS)
+        span = Span(sample.reward(bias), backup.ratio, held, limit, _RIDGE)
+        learn = basis.learner(data.state[~held].double(), backup.action[~held], outputs)
 
         def propose(errors: Tensor) -> Proposal:
             functions, fit = learn((backup.ratio * errors)[~held])
-            features = _mixed(functions, state, taken)
-            return Proposal(features, _mixed(functions, next_state, next_weights), fit @ features)
+            features, next_features = sample.features(functions)
+            return Proposal(features, next_features, fit @ features)
 
-        self.bias = constant_value(data.reward, backup.discount, backup.ratio)
-        units = min(_MAX_UNITS * next_weights.shape[1], max(len(data) // _ROWS_PER_UNIT, _UNITS_PER_ROUND))
-        limit = units if self.regressor is None else _MAX_FITS
-        span = Span(
-            data.reward - (1 - backup.discount) * self.bias, backup.ratio, held, self.max_features or limit, _RIDGE
-        )
         span.grow(propose)
-        self.basis.keep(span.size)
-        self.weights, self.angles = span.coefficients, self.angles.new_zeros(0)
-        return self._report(span)
+        basis.keep(span.size)
+        if isinstance(basis, GaussianBasis):
+            basis.select(span.essential())
+        return basis
 
     def _fit_finite(self, data: Transitions, backup: Backup, weights: Tensor) -> Diagnostics:
         """Merge the rows of each state and action into their mean, whose TD error is the Bellman error."""
@@ -163,17 +175,19 @@ class BEBF(Method):
         span.grow(propose)
         self.basis.keep(span.size)
         self.bias, self.weights, self.angles = reward[:0], span.coefficients, reward.new_tensor(angles[: span.size])
-        return self._report(span) | {"basis/max_angle": max(angles[: span.size], default=0.0)}
+        return self._report(span.errors) | {"basis/max_angle": max(angles[: span.size], default=0.0)}
 
-    def _report(self, span: Span) -> Diagnostics:
-        return {"value/bellman_error": root_mean_square(span.errors), "basis/n_active": len(self.weights)}
+    def _report(self, errors: Tensor) -> Diagnostics:
+        return {"value/bellman_error": root_mean_square(errors), "basis/n_active": len(self.weights)}
 
     def _new_basis(self, *, finite: bool) -> ErrorBasis:
         if self.regressor is not None:
             return ForeignBasis(self.regressor, self.seed).to(self.device)
         if finite:
             return TabularBasis().to(self.device)
-        return GaussianBasis(SparseRBFRegressor(penalty=0, max_units=_UNITS_PER_ROUND, seed=self.seed)).to(self.device)
+        return GaussianBasis(
+            SparseRBFRegressor(max_centers=_CENTERS, penalty=0, max_units=_UNITS_PER_ROUND, seed=self.seed)
+        ).to(self.device)
 
     def _make_room(self, state: dict[str, Any], prefix: str) -> None:
         super()._make_room(state, prefix)
@@ -181,12 +195,6 @@ class BEBF(Method):
             self.basis = None
         elif not isinstance(self.basis, ForeignBasis):  # whose fits may still serve
             self.basis = self._new_basis(finite=f"{prefix}basis.table" in state)
-
-
-def _mixed(functions: Functions, state: Tensor, weights: Tensor) -> Tensor:
-    """``(m, n)``: the functions at ``(n, d)`` states, with their outputs mixed by ``(n, outputs)`` weights."""
-    chunks = zip(state.split(CHUNK_ROWS), weights.split(CHUNK_ROWS), strict=True)
-    return torch.cat([(functions(chunk) * mix[..., None]).sum(1) for chunk, mix in chunks]).T
 
 
 def _angle(first: Tensor, second: Tensor, weights: Tensor) -> float:

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from torchvfa.inputs import check_memory
 from torchvfa.methods.base import DivergenceError
+from torchvfa.solvers import System, omp
 
 HELD_OUT = 0.1
 
 _TOLERANCE = 1e-12
-_SIGNIFICANCE = 1.0  # standard errors
 _PATIENCE = 3  # rounds
+_PRICE = 2.0  # of a feature, in units of the sampling variance that it brings, as in Akaike's criterion
 
 
 class Proposal(NamedTuple):
-    """A round's ``m`` new features φ and their γφ′, both ``(m, n)``, and the ``(n,)`` fit to the errors they make."""
+    """A round's ``m`` new features φ and their γφ′, both ``(m, n)``, and their ``(n,)`` fit to the errors."""
 
     features: Tensor
     next_features: Tensor
@@ -51,6 +52,7 @@ class Span:
         check_memory(what, entries, "Use fewer features, rounds or rows.", device=reward.device)
         self.reward, self.held, self.capacity, self.ridge = reward, held, capacity, ridge
         self.size, self.coefficients, self.errors = 0, reward.new_zeros(0), reward
+        self._values = self._training_values = torch.zeros_like(reward)
         self._weights = weights / weights.sum()
         self._training = self._weights * ~held
         self._features, self._differences = reward.new_empty(2, capacity, n)
@@ -74,39 +76,63 @@ class Span:
     def grow(self, propose: Callable[[Tensor], Proposal]) -> None:
         """Add features until the errors hold nothing more to learn, then solve on all rows with those worth keeping.
 
-        With held-out rows, that is when several rounds in a row fail to predict those rows' errors. The size of
-        the errors would be no guide: under random transitions, the true values do not minimise it.
+        A round gains the held-out mean of ΔV·(δ before + δ after). On a reversible chain that estimates the fall of
+        eᵀ(I − γP)e, where e is the error in the values. The size of δ would be no guide: under random transitions,
+        the true values do not minimise it.
 
         Args:
             propose: Makes the next features from the ``(n,)`` errors. It must not learn from the held-out rows.
         """
-        kept, misses, floor = self.size, 0, _TOLERANCE * self._norm(self.reward)
+        kept, misses, gain, floor = self.size, 0, 0.0, _TOLERANCE * self._norm(self.reward)
+        validated = bool(self.held.any())
         while self.size < self.capacity and misses < _PATIENCE:
             features, next_features, fit = propose(self.errors)
             if not (self._training * fit @ self.errors).abs() > floor * self._norm(fit):
                 break
-            agreement = (self._weights * fit * self.errors)[self.held]
+            values, errors = self._values, self.errors
             self.add(features, next_features)
-            useful = not len(agreement) or agreement.sum() > _SIGNIFICANCE * agreement.norm()
-            kept, misses = (self.size, 0) if useful else (kept, misses + 1)
+            gains = self._weights * (self._values - values) * (errors + self.errors)
+            # Off-policy, a right step may have a negative gain. The training rows then show the same sign.
+            gain += float(gains[self.held].sum() * gains[~self.held].sum().sign())
+            misses += 1
+            if gain > 0 or not validated:
+                kept, misses, gain, self._training_values = self.size, 0, 0.0, self._values
         self.size, weighted = kept, self._features[:kept, self.held] * self._weights[self.held]
         self._matrix[:kept, :kept] += weighted @ self._differences[:kept, self.held].T
         self._vector[:kept] += weighted @ self.reward[self.held]
         self._solve()
 
+    def essential(self) -> Tensor:
+        """The features that reproduce the values, short of what each would gain from sampling noise alone.
+
+        The noise shows in how far the held-out rows moved the values, at the end of `grow`.
+        """
+        if not self.size:
+            return self.held.new_zeros(0, dtype=torch.int64)
+        noise = (self._values - self._training_values).var(correction=0) / HELD_OUT
+        features = self._features[: self.size]
+        system = System(features @ features.T / len(self.reward), features @ self._values / len(self.reward))
+        return omp(system, score="projected", min_gain=_PRICE * float(noise) / self.size).order.sort().values
+
     def _solve(self) -> None:
         used = slice(self.size)
-        solution = torch.linalg.solve_ex(self._matrix[used, used], self._vector[used]).result
-        if not solution.norm() <= 1e12 * self._norm(self.reward):
-            raise DivergenceError(
-                "The TD equations have no solution on these data. With gamma = 1 every state must lead to a terminal "
-                "one. Otherwise the data lie too far off-policy, where InterpolatedQ and KBRL still converge."
-            )
-        self.errors = self.reward - solution @ self._differences[used]
+        solution = solve_td(self._matrix[used, used], self._vector[used], self._norm(self.reward))
+        self._values, self.errors = solution @ self._features[used], self.reward - solution @ self._differences[used]
         self.coefficients = solution / self._norms[used]
 
     def _norm(self, values: Tensor) -> Tensor:
         return (values.square() @ self._weights).sqrt()
+
+
+def solve_td(matrix: Tensor, vector: Tensor, reward_size: Tensor) -> Tensor:
+    """Solve the TD equations of features of unit size, or raise if the weights dwarf the rewards."""
+    solution = torch.linalg.solve_ex(matrix, vector).result
+    if not solution.norm() <= 1e12 * reward_size:
+        raise DivergenceError(
+            "The TD equations have no solution on these data. With gamma = 1 every state must lead to a terminal "
+            "one. Otherwise the data lie too far off-policy, where InterpolatedQ and KBRL still converge."
+        )
+    return solution
 
 
 def constant_value(reward: Tensor, discount: Tensor, weights: Tensor) -> Tensor:

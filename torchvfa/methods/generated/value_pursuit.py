@@ -9,6 +9,7 @@ from torch import Tensor
 from torchvfa.data import Batches, Policy, Spaces, Transitions
 from torchvfa.inputs import as_matrix, check_callable, check_count, check_memory, check_number
 from torchvfa.methods.base import CHUNK_ROWS, Diagnostics, DivergenceError, Method
+from torchvfa.methods.clipping import clip_in_order
 from torchvfa.methods.fixed_point import iterate
 from torchvfa.methods.generated.atoms import AtomTable
 from torchvfa.methods.generated.dictionary import indicator_units, multiscale_units
@@ -27,7 +28,7 @@ _BASE = -1  # the source of an atom that no iteration generated
 
 def ramps(value: Tensor, position: Tensor) -> Tensor:
     """The default links: max(v − t, 0) for t = 0, ⅛, …, and every other one times each of the first six coordinates."""
-    hinges = (value[:, None] - torch.arange(8).to(value) / 8).clamp_min(0)
+    hinges = (value[:, None] - torch.arange(8, device=value.device) / 8).clamp_min(0)
     return torch.cat([hinges, (hinges[:, ::2, None] * (2 * position[:, None, :6] - 1)).flatten(1)], 1)
 
 
@@ -112,7 +113,7 @@ class ValuePursuit(Method):
                 if len(places):
                     linked = self._link((atoms @ weights).amax(1), span, state)
                     atoms = atoms.index_copy(1, places, linked[:, self.columns[places]])
-            q = _clip(atoms @ self.weights, *self.bounds)
+            q = clip_in_order(atoms @ self.weights, *self.bounds)
         return q if self.n_actions else q[:, 0]
 
     def _base_atoms(self, state: Tensor) -> Tensor:
@@ -147,7 +148,9 @@ class ValuePursuit(Method):
             return targets(weights) - taken(table.values(weights, successors=False).T, action)
 
         for done in range(1, iterations + 1):
-            added = table.select(errors(weights), step, penalty) if table.room else 0
+            # Links make nothing of a constant, so growth starts from the best atom even if that is not worth its price.
+            least = int(n_links > 0 and len(weights) == 1)
+            added = table.select(errors(weights), least, step, penalty) if table.room else 0
             weights = torch.cat([weights, weights.new_zeros(added, weights.shape[1])])
             weights, change = _sweep(table, targets, weights, leap=self.gamma < 1)
             values = torch.stack([table.values(weights, successors=side).amax(0) for side in (False, True)])
@@ -157,7 +160,7 @@ class ValuePursuit(Method):
                 break
             if n_links and added < step and table.room and span[1] - span[0] > tolerance:
                 stages.append((weights, span))
-                table.extend(torch.stack([self._link(v, span, s).T for v, s in zip(values, sides, strict=True)]))
+                table.extend([torch.stack([self._link(v, span, s).T for v, s in zip(values, sides, strict=True)])])
         self._keep(table.selected, n_base, n_links, weights, stages)
         return {
             "value/bellman_error": root_mean_square(errors(weights)),
@@ -201,13 +204,13 @@ class ValuePursuit(Method):
         n_links = self._link(self.bounds, self.bounds, self.state_range).shape[1] if self.grow and not tabular else 0
         capacity, outputs = 1 + k + iterations * n_links, self.n_actions or 1
         max_selected = max(k, 1) if tabular else min(self.max_atoms, capacity)
-        entries = 2 * n * (capacity + k + max_selected) + (outputs + 2) * capacity**2
+        entries = 2 * n * (capacity + max_selected) + (outputs + 2) * capacity**2
         remedy = "Use fewer rows, or a smaller dictionary."
         check_memory(f"Holding {capacity:,} atoms at {n:,} rows", entries, remedy, device=self.device)
         sizes = action.bincount(minlength=outputs).tolist()
         table = AtomTable(sizes, capacity, max_selected, 1e-12 if tabular else 1e-3 / n, self.device)
-        atoms = self._base_atoms(torch.cat([data.state, data.next_state]).double())
-        table.extend(atoms.view(2, n, k).mT)
+        sides = torch.stack([data.state, data.next_state]).double()
+        table.extend(self._base_atoms(part.flatten(0, 1)).view(2, -1, k).mT for part in sides.split(256, 1))
         return table, n_links
 
     def _keep(
@@ -247,9 +250,3 @@ def _sweep(
 def _within(values: Tensor, span: Tensor) -> Tensor:
     """Where ``values`` lie between the two ends of ``span``, from 0 to 1."""
     return ((values - span[0]) / (span[1] - span[0]).clamp_min(1e-300)).clamp(0, 1)
-
-
-def _clip(q: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Bring ``(n, n_actions)`` values within bounds, and leave the order of the actions as it is."""
-    best = q.amax(1, keepdim=True)
-    return torch.maximum(best.clamp(low, high) + (q - best), low + 1e-6 * (q - best))

@@ -8,6 +8,7 @@ from torch import Tensor
 CHUNK_ENTRIES = 2**18  # the size of a block of distances that stays in the cache
 _CANDIDATES_PER_POINT = 4
 _POINTS_PER_ANCHOR = 10
+_BLOCK = 128
 
 
 def inverse_spreads(state: Tensor) -> Tensor:
@@ -19,17 +20,24 @@ def inverse_spreads(state: Tensor) -> Tensor:
 def distinct_rows(state: Tensor) -> tuple[Tensor, Tensor]:
     """The first row of each distinct state, in order, and each row's number among those."""
     # Sorting a 64-bit hash of each row is a hundred times as fast as `unique(dim=0)`.
-    odd = torch.empty(state.shape[1], dtype=torch.int64).random_(generator=torch.Generator().manual_seed(0)) | 1
+    odd = torch.empty(state.shape[1], dtype=torch.int64, device="cpu").random_(
+        generator=torch.Generator().manual_seed(0)
+    )
     bits = (state.double() + 0.0).view(torch.int64)  # adding zero makes −0 into 0
-    bits = (bits ^ (bits >> 32)) * odd.to(state.device)
+    bits = (bits ^ (bits >> 32)) * (odd | 1).to(state.device)
     hashes, group = (bits ^ (bits >> 29)).sum(1).unique(return_inverse=True)
     rows = torch.arange(len(state), device=state.device)
     first, order = torch.zeros_like(hashes).scatter_reduce_(0, group, rows, "amin", include_self=False).sort()
     return first, order.argsort()[group]
 
 
+def shuffled(count: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    """A random permutation, the same on every device."""
+    return torch.randperm(count, generator=generator, device=generator.device).to(device)
+
+
 def spread_out(candidates: Tensor, count: int, generator: torch.Generator, *, present: Tensor | None = None) -> Tensor:
-    """Up to ``count`` distinct candidates, each the farthest from the ``present`` points and those before it.
+    """Up to ``count`` distinct candidates, each about the farthest from the ``present`` points and those before it.
 
     Only a random sample of the candidates is looked at, so the points crowd somewhat where the data do.
     """
@@ -38,7 +46,7 @@ def spread_out(candidates: Tensor, count: int, generator: torch.Generator, *, pr
     origin, scale = pool.mean(0), inverse_spreads(pool)
     first = distinct_rows(pool)[0]
     fresh = first[first >= len(present)]
-    pool = pool[fresh[torch.randperm(len(fresh), generator=generator)[: _CANDIDATES_PER_POINT * count]]]
+    pool = pool[fresh[shuffled(len(fresh), generator, pool.device)[: _CANDIDATES_PER_POINT * count]]]
     if not count or not len(pool):
         return pool
     scaled = (pool - origin) * scale
@@ -46,12 +54,17 @@ def spread_out(candidates: Tensor, count: int, generator: torch.Generator, *, pr
     gaps = torch.full_like(squares, math.inf)
     if len(present):
         gaps = nearest(scaled, (present - origin) * scale, 1)[1][:, 0]
-    chosen = []
-    for _ in range(min(count, len(pool))):
-        chosen.append(row := int(gaps.argmax()))
-        gaps = torch.minimum(gaps, torch.addmv(squares + squares[row], scaled, scaled[row], alpha=-2))
-        gaps[row] = -math.inf
-    return pool[chosen]
+    chosen, placed, left = [], len(present), min(count, len(pool))
+    while left:
+        # Of the farthest few, those that are no nearer to each other than to the points so far all go in at once.
+        block_gaps, block = gaps.topk(min(1 + placed // 2, left, _BLOCK))
+        between = torch.addmm(squares[block] + squares[block, None], scaled[block], scaled[block].T, alpha=-2)
+        block = block[~(between < block_gaps[:, None]).tril(-1).any(1)]
+        nearer = torch.addmm(squares[block, None], scaled[block], scaled.T, alpha=-2).amin(0)
+        gaps = torch.minimum(gaps, nearer + squares).index_fill_(0, block, -math.inf)
+        chosen.append(block)
+        placed, left = placed + len(block), left - len(block)
+    return pool[torch.cat(chosen)]
 
 
 def nearest(state: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
