@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from tests.methods.contract import MethodContract, swing_up
 from tests.methods.random_process import all_states, exact_q, leaning_policy, random_process
-from torchvfa import load, save
+from torchvfa import Transitions, load, save
 from torchvfa.methods import InterpolatedQ
 from torchvfa.nn import Multilinear, NearestNeighbor, Shepard
 
@@ -98,3 +98,10 @@ def test_a_loaded_method_goes_on_as_the_original_does(tmp_path):
 def test_parts_that_do_not_fit_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         InterpolatedQ(gamma=0.9, **options).fit(swing_up())
+
+
+def test_stencils_too_large_for_memory_are_refused():
+    state, zeros = torch.zeros(200_000, 16), torch.zeros(200_000)
+    data = Transitions(state=state, action=zeros, reward=zeros, next_state=state, terminated=zeros)
+    with pytest.raises(MemoryError, match="65,536 points each"):
+        InterpolatedQ(gamma=0.9, interpolator=Multilinear([0] * 16, [1] * 16, 2)).fit(data)

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.methods.contract import MethodContract, swing_up
+from torchvfa import Transitions
 from torchvfa.methods import KBRL
 
 
@@ -24,9 +25,26 @@ def textbook(data, width, state):
 
 def test_it_equals_the_formula_with_repeated_rows():
     data, state = swing_up()[[*range(100), 3, 3, 7]], swing_up(seed=1).state
-    method = KBRL(gamma=0.9, width=[0.5, 1.5])
+    method = KBRL(gamma=0.9, width=[0.5, 1.5], centered=False)
     method.fit(data)
     assert_close(method(state), textbook(data, [0.5, 1.5], state))
+
+
+def test_centring_discounts_an_advantage_that_comes_only_from_where_the_rows_lie():
+    # A state is worth its position, and action 1 adds 0.01. Its rows near zero lie further left than those of action 0.
+    state = torch.linspace(-3, 3, 601, dtype=torch.float64)
+    action = ((torch.arange(601) % 4 == 0) == (state > 0)).long()
+    data = Transitions(state=state, action=action, reward=state + 0.01 * action, next_state=state, terminated=[1] * 601)
+    plain, centered = (KBRL(gamma=0.9, width=0.2, centered=option) for option in (False, True))
+    plain.fit(data)
+    centered.fit(data)
+    assert plain([0.0]).diff().item() < -0.1
+    assert centered([0.0]).diff().abs().item() < 0.4 * plain([0.0]).diff().abs().item()
+
+
+def test_a_model_too_large_for_memory_is_refused():
+    with pytest.raises(MemoryError, match="max_centers"):
+        KBRL(gamma=0.9, max_centers=10**6).fit(swing_up()[torch.arange(10**6) % 240])
 
 
 def test_more_representative_states_come_closer_to_the_exact_solution():
@@ -36,7 +54,7 @@ def test_more_representative_states_come_closer_to_the_exact_solution():
         assert method.fit(data)["basis/n_active"] == count
         values.append(method(data.state[:300]))
     coarse, fine = ((value - values[-1]).norm() / values[-1].norm() for value in values[:2])
-    assert fine < min(coarse / 3, 0.05)
+    assert fine < coarse / 5 < 0.1
 
 
 @pytest.mark.parametrize("width", [0, [1, 2, 3]])

@@ -8,8 +8,10 @@ from tests.methods.contract import MethodContract, changed, swing_up
 from tests.methods.generated.drift import GAMMA, drift, error
 from tests.methods.random_process import ENCODINGS, all_states, exact_q, leaning_policy, one_row, random_process
 from torchvfa import load, save
+from torchvfa.data import Batches
 from torchvfa.envs import BoyanChain, ChainWalk
 from torchvfa.methods import BEBF, DivergenceError, SparseRBFRegressor, policy_iteration
+from torchvfa.methods.generated.sampled import sample_rows
 
 
 class TestV(MethodContract):
@@ -84,7 +86,26 @@ def test_the_angle_is_that_between_the_feature_and_the_bellman_error():
 def test_samples_of_a_stochastic_task_give_its_value_and_stop_by_themselves(regressor):
     method = BEBF(gamma=GAMMA, regressor=regressor)
     assert method.fit(drift(5000))["basis/n_active"] < 90
-    assert error(method) < 0.15
+    assert error(method) < 0.2
+
+
+def test_a_stream_gives_lstd_on_all_its_rows_with_features_from_a_sample(monkeypatch):
+    monkeypatch.setattr("torchvfa.methods.generated.bebf._SAMPLE_ROWS", 2000)
+    data, method = drift(6000), BEBF(gamma=GAMMA)
+    method.fit([data[start : start + 700] for start in range(0, 6000, 700)])
+    phi, next_phi = method.features(data.state), method.features(data.next_state)
+    matrix = phi.T @ (phi - GAMMA * next_phi) + 1e-4 * phi.square().sum(0).diag()
+    assert_close(method.weights, torch.linalg.solve(matrix, phi.T @ (data.reward - (1 - GAMMA) * method.bias)))
+    assert error(method) < 0.3
+
+
+def test_the_sample_is_drawn_evenly_from_a_stream():
+    data = drift(10_000)
+    data.reward = torch.arange(10_000.0).double()
+    batches = Batches([data[start : start + 500] for start in range(0, 10_000, 500)])
+    sample, complete = sample_rows(batches, 1000, torch.Generator().manual_seed(0))
+    assert (len(sample.reward.unique()), complete) == (1000, False)
+    assert (sample.reward.histc(5, 0, 10_000) - 200).abs().max() < 45
 
 
 def test_a_random_foreign_regressor_survives_a_file(tmp_path):

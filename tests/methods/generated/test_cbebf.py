@@ -58,3 +58,15 @@ def test_a_projection_keeps_inner_products_on_average():
     x = torch.rand(2, 300, dtype=torch.float64).sub_(0.7).relu_()
     projected = torch.stack([RandomProjection(torch.Tensor.to_sparse, 200, seed=seed)(x) for seed in range(300)])
     assert_close((projected @ projected.mT).mean(0), x @ x.T, rtol=0.04, atol=0)
+
+
+def test_it_stops_before_it_fits_noise_with_as_many_features_as_rows():
+    data, method = drift(4000), CBEBF(TileCoding([-4], [4], 30, 128), gamma=GAMMA)
+    data.reward += torch.randn(4000)
+    assert method.fit(data)["solver/steps"] < 15
+    assert error(method) < 0.6
+
+
+def test_features_too_large_for_memory_are_refused():
+    with pytest.raises(MemoryError, match="fewer rows or columns"):
+        CBEBF(lambda state: scipy.sparse.coo_array((len(state), 10**11)), gamma=GAMMA).fit(drift(100))

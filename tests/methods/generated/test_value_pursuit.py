@@ -60,6 +60,17 @@ def test_growth_more_than_halves_the_error_of_a_poor_dictionary():
     assert error(grown) < error(fixed) / 4
 
 
+def test_growth_starts_even_if_no_base_atom_helps():
+    state = torch.linspace(-1, 1, 500, dtype=torch.float64)
+    data = Transitions(state=state, reward=(3 * state).cos(), next_state=state, terminated=torch.ones(500))
+    assert_close(fitted(data, gamma=0.9, dictionary=RawState(1))(state), data.reward, rtol=0, atol=0.03)
+
+
+def test_a_table_too_large_for_memory_is_refused():
+    with pytest.raises(MemoryError, match="smaller dictionary"):
+        fitted(swing_up(), gamma=0.9, max_iterations=10**6)
+
+
 def test_predictions_are_those_of_training_and_call_each_stage_once():
     calls, data = [], drift(2000)
 

@@ -103,3 +103,13 @@ def test_initial_weights_are_where_each_fit_starts_and_survive_a_file(tmp_path):
     assert method.initial_weights.item() == 8
     with pytest.raises(ValueError, match="initial_weights must have 1 rows"):
         TD(Constant(2), gamma=0.5, initial_weights=[1, 2]).fit(data)
+
+
+def test_the_default_step_size_falls_so_that_noise_averages_out():
+    zeros = torch.zeros(20_000)
+    data = Transitions(state=zeros, reward=1 + torch.randn(20_000), next_state=zeros, terminated=zeros)
+    method, errors = TD(torch.ones_like, gamma=0.5), []
+    for start in range(0, 20_000, 1000):
+        method.update(data[start : start + 1000])
+        errors.append(method([0.0]).item() - 2)
+    assert max(map(abs, errors[10:])) < 0.15  # a constant step of 0.2 leaves a standard deviation of 0.46

@@ -91,7 +91,7 @@ class InterpolatedQ(Averager):
         data = batches.whole()
         self._reset()
         self._grow(data)
-        here, there = (self.interpolator.stencil(state.double()) for state in (data.state, data.next_state))
+        here, there = self._stencils(data)
         pairs = self._similar_pairs(data, here)
         self.visits.view(-1).index_add_(0, pairs.index.flatten(), pairs.weights.flatten())
         tried = self.visits > 0
@@ -111,7 +111,7 @@ class InterpolatedQ(Averager):
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
         self._grow(data)
-        here, there = (self.interpolator.stencil(state.double()) for state in (data.state, data.next_state))
+        here, there = self._stencils(data)
         columns = [*self._similar_pairs(data, here), *there, data.reward, data.discount(self.gamma)]
         if policy is not None:
             columns.append(action_probabilities(policy, data.next_state, self.weights.shape[1]))
@@ -146,6 +146,13 @@ class InterpolatedQ(Averager):
             added = inherited.read(self.weights)
         self.weights = torch.cat([self.weights, added])
         self.visits = torch.cat([self.visits, torch.zeros_like(added)])
+
+    def _stencils(self, data: Transitions) -> tuple[Stencil, Stencil]:
+        """The interpolator's weights at the states and at the successors."""
+        n, size = len(data), self.interpolator.stencil(data.state[:1].double()).index.shape[1]
+        remedy = "Pass the data to update, in batches."
+        check_memory(f"Interpolating {n:,} rows from {size:,} points each", 24 * n * size, remedy, device=self.device)
+        return self.interpolator.stencil(data.state.double()), self.interpolator.stencil(data.next_state.double())
 
     def _similar_pairs(self, data: Transitions, here: Stencil) -> Stencil:
         """Each row's similarity to the entries of θ, numbered as in the flattened θ."""

@@ -86,18 +86,22 @@ class KBRL(Averager):
             return state.new_zeros(len(state), self.n_actions or 1)
         means, masses = self._average(state, self.totals.split(self.counts.tolist(), 1))
         baseline = ((masses * math.log(2)).softmax(1) * means[..., 1]).sum(1, keepdim=True)
-        return clip_in_order(fill_untried(means[..., 0] + baseline, _in_reach(masses)), *self.bounds)
+        tried = _in_reach(masses)
+        return fill_untried(clip_in_order((means[..., 0] + baseline).where(tried, -math.inf), *self.bounds), tried)
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         data = batches.whole()
         assert data.action is not None and self.n_actions is not None
+        m = min(self.max_centers, len(data))
+        what, entries = f"A model of {len(data):,} rows at {m:,} states", 4 * self.n_actions * m * m + 200 * len(data)
+        check_memory(what, entries, "Lower max_centers, or use InterpolatedQ.update.", device=self.device)
         self.inverse_widths, self._kernels = self._choose_widths(data), []
         data = data[data.action.argsort(stable=True)]
         assert data.action is not None
         first, sample = distinct_rows(torch.cat([data.state.double(), data.action[:, None]], 1))
         self.states, self.counts = data.state[first].double(), data.action[first].bincount(minlength=self.n_actions)
 
-        representatives = Shepard()
+        representatives = Shepard().to(self.device)
         representatives.grow(data.next_state.double(), self.max_centers, self._generator())
         there = representatives.stencil(data.next_state.double())
         there = Stencil(there.index, there.weights * data.discount(self.gamma)[:, None])
@@ -117,7 +121,6 @@ class KBRL(Averager):
     ) -> tuple[Tensor, int]:
         """V at the centres, from each row's discounted weights on them, its reward and its place in `states`."""
         m, n_actions = len(centers), len(self.counts)
-        check_memory(f"A model of {m:,} states", 4 * n_actions * m * m, "Lower max_centers.", device=self.device)
         last = torch.arange(m, m + 2, device=self.device).expand(len(reward), 2)
         outcomes = Stencil(
             torch.cat([there.index, last], 1),

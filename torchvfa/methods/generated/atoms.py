@@ -20,16 +20,17 @@ class AtomTable:
 
     Attributes:
         selected: The atoms in use, in the order of their selection.
+        factor: The lower Cholesky factor of their Gram matrix.
     """
 
     def __init__(self, sizes: list[int], capacity: int, max_selected: int, ridge: float, device: torch.device) -> None:
         self.sizes, self.n, self.count = sizes, sum(sizes), 0
         self.selected = torch.zeros(0, dtype=torch.int64, device=device)
-        self._ridge = torch.full((capacity,), ridge, dtype=torch.float64, device=device)
-        self._atoms = self._ridge.new_empty(2, capacity, self.n)
-        self._chosen = self._ridge.new_empty(2, max_selected, self.n)
-        self._grams = self._ridge.new_empty(len(sizes), capacity, capacity)
-        self.extend([self._ridge.new_ones(2, 1, self.n)])
+        self._ridge = ridge
+        self._atoms = torch.empty(2, capacity, self.n, dtype=torch.float64, device=device)
+        self._chosen = self._atoms.new_empty(2, max_selected, self.n)
+        self._grams = self._atoms.new_empty(len(sizes), capacity, capacity)
+        self.extend([self._atoms.new_ones(2, 1, self.n)])
         self._adopt(self.selected.new_zeros(1))
 
     @property
@@ -49,26 +50,21 @@ class AtomTable:
             gram[: self.count, new] = products = part @ part[new].T / self.n
             gram[new, : self.count] = products.T
 
-    def select(self, errors: Tensor, least: int, count: int, penalty: float) -> int:
-        """Take from ``least`` to ``count`` more atoms by OMP on the ``(n,)`` errors, and return how many.
+    def select(self, errors: Tensor, count: int, penalty: float) -> int:
+        """Take up to ``count`` more atoms by OMP on the ``(n,)`` errors, and return how many.
 
         Of the nested fits it keeps the one that minimises the squared error plus a price for each atom: ``penalty``
         times what an atom gains from noise, with a margin of log n for having been the best of many.
         """
-        before, atoms = len(self.selected), self._atoms[0, : self.count]
         shares = errors.new_tensor(self.sizes).clamp_min(1) / self.n
-        pursuit = omp(
-            System(self._grams[:, : self.count, : self.count].sum(0), (self._means(atoms, errors).T / shares.sqrt())),
-            max_features=before + min(count, self.room),
-            score="projected",
-            forced=self.selected,
-            ridge=self._ridge[: self.count],
-        )
-        new = ~torch.isin(pursuit.order, self.selected)
+        vector = self._means(self._atoms[0, : self.count], errors).T / shares.sqrt()
+        system = _Remainder(self._grams[:, : self.count, : self.count], vector, self._ridge, self.selected, self.factor)
+        pursuit = omp(system, max_features=min(count, self.room), score="projected")
         price = penalty * errors.var(correction=0) * (len(self.sizes) + math.log(self.n)) / self.n
-        profits = torch.cat([errors.new_zeros(1), pursuit.gains[new] - price]).cumsum(0)
-        self._adopt(pursuit.order[new][: min(max(int(profits.argmax()), least), self.room)])
-        return len(self.selected) - before
+        best = int(torch.cat([errors.new_zeros(1), pursuit.gains - price]).cumsum(0).argmax())
+        if best:
+            self._adopt(pursuit.order[:best])
+        return best
 
     def values(self, weights: Tensor, *, successors: bool) -> Tensor:
         """``(n_actions, n)``, from the ``(selected, n_actions)`` weights."""
@@ -90,7 +86,30 @@ class AtomTable:
     def _adopt(self, new: Tensor) -> None:
         before, self.selected = len(self.selected), torch.cat([self.selected, new])
         self._chosen[:, before : len(self.selected)] = self._atoms[:, new]
-        self._blocks, ridge = self._grams[:, self.selected[:, None], self.selected], self._ridge[self.selected].diag()
+        self._blocks = self._grams[:, self.selected[:, None], self.selected]
+        ridge = self._blocks.new_full(self.selected.shape, self._ridge).diag()
         self._factors = torch.linalg.cholesky(self._blocks + ridge)
         ridge[0, 0] = 0
         self.factor = torch.linalg.cholesky(self._blocks.sum(0) + ridge)
+
+
+class _Remainder(System):
+    """The regression on what is left of each atom after projection off the selected ones, given their factor."""
+
+    symmetric, column_cost = True, 0
+
+    def __init__(self, grams: Tensor, vector: Tensor, ridge: float, selected: Tensor, factor: Tensor) -> None:
+        self._grams, self._ridge = grams, ridge
+        self._free = vector.new_ones(len(vector)).index_fill_(0, selected, 0)
+        self._along = torch.linalg.solve_triangular(factor, grams[:, selected].sum(0), upper=False) * self._free
+        known = torch.linalg.solve_triangular(factor, vector[selected], upper=False)
+        self.vector = (vector * self._free[:, None] - self._along.T @ known).squeeze(1)
+        squares = grams.diagonal(dim1=1, dim2=2).sum(0) + ridge - self._along.square().sum(0)
+        self._norms = (squares * self._free).clamp_min(0).sqrt()
+
+    def columns(self, index: Tensor) -> Tensor:
+        rows = torch.addmm(self._grams[:, index].sum(0) * self._free, self._along[:, index].T, self._along, alpha=-1)
+        return rows.scatter_add_(1, index[:, None], torch.full_like(rows[:, :1], self._ridge)).T
+
+    def norms(self) -> Tensor:
+        return self._norms

@@ -122,7 +122,8 @@ class BEBF(Method):
         basis = self._generate(sample, bias)
         source = [data] if complete else batches
         parts = (batch[start : start + CHUNK_ROWS] for batch in source for start in range(0, len(batch), CHUNK_ROWS))
-        weights = streamed_lstd(basis, (Rows(part, self._backup(part, policy)) for part in parts), bias, _RIDGE)
+        chunks = (Rows(part, self._backup(part, policy)) for part in parts)
+        weights, bias = streamed_lstd(basis, chunks, bias, _RIDGE)
         # Only now, because the policy may be this method's own.
         self.basis, self.weights, self.bias, self.angles = basis, weights, bias, bias[:0]
         return self._report(sample.reward(bias) - weights @ torch.sub(*sample.features(basis)))

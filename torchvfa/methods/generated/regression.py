@@ -1,5 +1,6 @@
 """Regression by equi-gradient descent on Gaussian units of several widths (Loth, Davy, Coulom & Preux, 2006)."""
 
+import itertools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,7 @@ from torchvfa.solvers import System, homotopy, max_penalty
 _CHUNK_ROWS = 512
 _OVERLAP = 1.0
 _UNIT_COST = 1.4  # degrees of freedom; at 1, generalised cross-validation often fits noise
+_KNOTS_PER_CHECK = 8  # a check costs as much as a knot
 _LOWEST_PENALTY = 1e-6  # as a share of the largest
 
 
@@ -65,6 +67,7 @@ class Design:
         parts = zip(centered.split(_CHUNK_ROWS), self.x.split(_CHUNK_ROWS), strict=True)
         vector = torch.stack([part @ self.units(x) for part, x in parts]).sum(0) / n
         system, variance, best = System(self.covariance, vector), centered.square().mean(), (math.inf, 0)
+        knots = itertools.count()
 
         def score(weights: Tensor) -> Tensor:
             error = variance - (weights * (2 * vector - weights @ self.covariance)).sum(-1)
@@ -73,6 +76,8 @@ class Design:
 
         def past_best(_: Tensor, end: Tensor) -> float | None:
             nonlocal best
+            if next(knots) % _KNOTS_PER_CHECK:
+                return None
             size = int(end.count_nonzero())
             best = min(best, (float(score(end)), size))
             return 1.0 if size > 1.5 * best[1] + 10 else None

@@ -54,11 +54,16 @@ class Rows:
         return self.data.reward - (1 - self.backup.discount) * bias
 
 
-def streamed_lstd(functions: Functions, chunks: Iterable[Rows], bias: Tensor, ridge: float) -> Tensor:
-    """The LSTD weights of ``functions`` on top of ``bias``. The ridge is a share of each one's mean square."""
+def streamed_lstd(functions: Functions, chunks: Iterable[Rows], bias: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """The LSTD weights of ``functions`` and of a constant.
+
+    The ridge is a share of each feature's mean square. It pulls the constant towards ``bias``, and the rest to zero.
+    """
     sums: list[Tensor] = []
     for rows in chunks:
         (phi, next_phi), reward, ratio = rows.features(functions), rows.reward(bias), rows.backup.ratio
+        phi = torch.cat([phi, torch.ones_like(ratio)[None]])
+        next_phi = torch.cat([next_phi, rows.backup.discount[None]])
         left = phi * ratio
         terms = [left @ (phi - next_phi).T, left @ reward, (left * phi).sum(1), ratio @ reward.square()]
         sums = list(map(torch.add, sums, terms)) if sums else terms
@@ -66,7 +71,8 @@ def streamed_lstd(functions: Functions, chunks: Iterable[Rows], bias: Tensor, ri
     scales = squares.rsqrt().nan_to_num(posinf=0)
     matrix *= torch.outer(scales, scales)
     matrix.diagonal().add_(ridge)
-    return scales * solve_td(matrix, scales * vector, reward_squares.sqrt())
+    weights = scales * solve_td(matrix, scales * vector, reward_squares.sqrt())
+    return weights[:-1], bias + weights[-1]
 
 
 def _mixed(functions: Functions, state: Tensor, weights: Tensor) -> Tensor:

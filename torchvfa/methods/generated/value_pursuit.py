@@ -27,9 +27,14 @@ _BASE = -1  # the source of an atom that no iteration generated
 
 
 def ramps(value: Tensor, position: Tensor) -> Tensor:
-    """The default links: max(v − t, 0) for t = 0, ⅛, …, and every other one times each of the first six coordinates."""
+    """The default links: max(v − t, 0) for t = 0, ⅛, …, and every other one times terms in the first six coordinates.
+
+    Those terms include even ones, since odd ones can add nothing to a value that is symmetric about the centre.
+    """
     hinges = (value[:, None] - torch.arange(8, device=value.device) / 8).clamp_min(0)
-    return torch.cat([hinges, (hinges[:, ::2, None] * (2 * position[:, None, :6] - 1)).flatten(1)], 1)
+    x = 2 * position[:, :6] - 1
+    terms = torch.cat([x, x * x, x[:, 1:] * x[:, :-1]], 1)
+    return torch.cat([hinges, (hinges[:, ::2, None] * terms[:, None]).flatten(1)], 1)
 
 
 class ValuePursuit(Method):
@@ -44,7 +49,7 @@ class ValuePursuit(Method):
         dictionary: The base atoms, a module or function from ``(n, d)`` states to ``(n, k)``. A constant is added. By
             default, Gaussian units at several scales, or an indicator for each state of a finite task.
         links: From ``(n,)`` values and ``(n, d)`` states, both scaled to [0, 1], to ``(n, m)`` new atoms of about that
-            size. By default, ramps in the value, alone and times the coordinates.
+            size. By default, ramps in the value, alone and times low powers of the coordinates.
         grow: Whether to use the links.
         penalty: The price of an atom, as a multiple of what noise alone would gain. By default 1, or 0 for indicators.
         max_atoms: The most atoms in use. Indicators are exempt.
@@ -148,9 +153,7 @@ class ValuePursuit(Method):
             return targets(weights) - taken(table.values(weights, successors=False).T, action)
 
         for done in range(1, iterations + 1):
-            # Links make nothing of a constant, so growth starts from the best atom even if that is not worth its price.
-            least = int(n_links > 0 and len(weights) == 1)
-            added = table.select(errors(weights), least, step, penalty) if table.room else 0
+            added = table.select(errors(weights), step, penalty) if table.room else 0
             weights = torch.cat([weights, weights.new_zeros(added, weights.shape[1])])
             weights, change = _sweep(table, targets, weights, leap=self.gamma < 1)
             values = torch.stack([table.values(weights, successors=side).amax(0) for side in (False, True)])
@@ -158,7 +161,8 @@ class ValuePursuit(Method):
             tolerance = (1e-9 if tabular else 1e-3) * max(1 - self.gamma, 1e-4) * span.abs().max()
             if not added and change <= tolerance and done > 1:
                 break
-            if n_links and added < step and table.room and span[1] - span[0] > tolerance:
+            if n_links and added < step and table.room:
+                span = span if span[1] - span[0] > tolerance else span[[0, 0]]  # or rounding would make the atoms
                 stages.append((weights, span))
                 table.extend([torch.stack([self._link(v, span, s).T for v, s in zip(values, sides, strict=True)])])
         self._keep(table.selected, n_base, n_links, weights, stages)
@@ -248,5 +252,5 @@ def _sweep(
 
 
 def _within(values: Tensor, span: Tensor) -> Tensor:
-    """Where ``values`` lie between the two ends of ``span``, from 0 to 1."""
-    return ((values - span[0]) / (span[1] - span[0]).clamp_min(1e-300)).clamp(0, 1)
+    """Where ``values`` lie between the two ends of ``span``, from 0 to 1. It is 1 if the ends are the same."""
+    return ((values - span[0]) / (span[1] - span[0]).clamp_min(1e-300)).clamp(0, 1).where(span[1] > span[0], 1)

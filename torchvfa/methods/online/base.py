@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchvfa.data import Batches, Policy, Transitions
+from torchvfa.data import Batches, Policy, Spaces, Transitions
 from torchvfa.inputs import as_matrix, check_number
 from torchvfa.methods.base import Diagnostics, DivergenceError, Model
 from torchvfa.methods.linear.base import LinearMethod
@@ -14,11 +14,12 @@ from torchvfa.methods.linear.table import FeatureTable
 from torchvfa.methods.targets import Backup
 from torchvfa.nn.features import Features
 
-# φ and φ′ stacked, φ alone, 1/(the largest ρ‖φ‖² so far), the reward, and then the row's entries of a `Backup`
+# φ and φ′ stacked, φ alone, the step size, the reward, and then the row's entries of a `Backup`
 Row = tuple[Tensor, Tensor, float, float, int, list[float], float, float, float]
 
 _BLOCK_ENTRIES = 2**17
 _SPARSE_BLOCK_ROWS = 128
+_STEP_SHARE = 0.2
 _DIVERGED = 100  # times the largest value that the rewards and the first weights can account for
 
 
@@ -30,7 +31,7 @@ class OnlineMethod(LinearMethod):
     Args:
         features, gamma, n_actions, model: As for `LinearMethod`.
         lam: The trace parameter λ, in [0, 1].
-        step_size: α. By default it is a fixed share of 1/(ρ‖φ‖²), for the largest importance ratio and norm so far.
+        step_size: α. By default it is 0.2/(ρ‖φ‖²), for the largest product of importance ratio and norm so far.
         initial_weights: ``(k,)``, or ``(k, n_actions)`` for Q. By default, zeros.
     """
 
@@ -72,6 +73,10 @@ class OnlineMethod(LinearMethod):
         """
         raise NotImplementedError
 
+    def _cooling(self, rows_before: Tensor, k: int) -> Tensor | float:
+        """What the default step size is multiplied by, after so many rows, with ``k`` features."""
+        return 1.0
+
     def _reset(self) -> None:
         self.weights = self.memory = self.tail_state = self.tail = self.extremes = self.weights.new_empty(0)
         if self.initial_weights is not None:
@@ -80,7 +85,7 @@ class OnlineMethod(LinearMethod):
                 raise ValueError(f"initial_weights must have one column, or one an action, got {given.shape[1]}.")
             self.weights = given.expand(-1, self.n_actions).contiguous() if self.n_actions else given.squeeze(1)
 
-    def _build(self, spaces: Any) -> None:
+    def _build(self, spaces: Spaces) -> None:
         if self.initial_weights is not None and self.controls:  # the number of actions may only now be known
             self._reset()
 
@@ -101,7 +106,8 @@ class OnlineMethod(LinearMethod):
             rows, done = slice(done, done + len(phi)), done + len(phi)
             part = vectors if columns is None else vectors.index_select(2, columns)
             with torch.inference_mode():
-                steps, old_values = self._sweep(part, self._rows(phi, next_phi, data, backup, rows), old_values, carry)
+                block = self._rows(phi, next_phi, data, backup, rows, table.k)
+                steps, old_values = self._sweep(part, block, old_values, carry)
             if columns is not None:
                 part[1].masked_fill_(part[1].abs() < 1e-18 * part[1].abs().max(), 0)  # keeps the trace sparse
                 vectors.index_copy_(2, columns, part)
@@ -130,12 +136,17 @@ class OnlineMethod(LinearMethod):
         goes_on = torch.equal(self.tail_state, data.state[0].double())
         return vectors, self.tail[0].tolist(), float(self.tail[1, backup.action[0]]) if goes_on else 0.0
 
-    def _rows(self, phi: Tensor, next_phi: Tensor, data: Transitions, backup: Backup, rows: slice) -> Iterator[Row]:
+    def _rows(
+        self, phi: Tensor, next_phi: Tensor, data: Transitions, backup: Backup, rows: slice, k: int
+    ) -> Iterator[Row]:
         norms = (torch.linalg.vecdot(phi, phi) * backup.ratio[rows].clamp_min(1)).cummax(0).values
         norms = norms.maximum(self.extremes[0])
         self.extremes[0] = norms[-1]
+        cooling = self._cooling(self.extremes[3] + torch.arange(len(phi), device=phi.device), k)
+        steps = (_STEP_SHARE * cooling / norms).nan_to_num(posinf=0)
+        steps = steps if self.step_size is None else torch.full_like(norms, self.step_size)
         columns = (data.reward, backup.action, backup.next_weights, backup.discount, backup.ratio, backup.carry)
-        numbers = [norms.reciprocal().nan_to_num(posinf=0).tolist(), *(column[rows].tolist() for column in columns)]
+        numbers = [steps.tolist(), *(column[rows].tolist() for column in columns)]
         return zip(torch.stack([phi, next_phi], 1).unbind(), phi.unbind(), *numbers, strict=True)
 
     def _check_bounded(self, values: Tensor, rows: int) -> None:

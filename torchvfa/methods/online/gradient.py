@@ -22,8 +22,7 @@ class TDC(OnlineMethod):
     w += αρ(δφ − γ(h·φ)φ′) and h += β(ρδ − h·φ)φ.
 
     Args:
-        features, gamma, lam, initial_weights, n_actions, model: As for `OnlineMethod`.
-        step_size: α. By default it is 0.2 over the largest ρ‖φ‖² so far.
+        features, gamma, lam, step_size, initial_weights, n_actions, model: As for `OnlineMethod`.
         correction_rate: β/α.
         passes: How often ``fit`` steps through the data. By default it solves directly for the point that the steps
             converge to, which is LSTD's, or makes one pass if there are more than 4,000 weights.
@@ -74,11 +73,11 @@ class TDC(OnlineMethod):
         (weights, trace, correction), outputs, steps = vectors, vectors.shape[1], []
         every, weight_rows, trace_rows, correction_rows = vectors.flatten(0, 1).T, *(part.unbind() for part in vectors)
         flat_trace, flat_correction = trace.view(-1), correction.view(-1)
-        for pair, phi, unit, reward, action, next_weights, discount, ratio, next_carry in rows:
+        for pair, phi, step, reward, action, next_weights, discount, ratio, next_carry in rows:
             now, after = pair.mm(every).tolist()
             value, expected_error, old_values = now[action], now[2 * outputs + action], after[:outputs]
             error = reward + discount * sum(map(float.__mul__, next_weights, old_values)) - value
-            step, carry, next_phi = self.step_size or 0.2 * unit, carry * ratio, pair[1]
+            carry, next_phi = carry * ratio, pair[1]
             carried = carry * float(flat_trace.dot(flat_correction)) if carry else 0.0  # h·z, less this row's share
             traced, own = carried + ratio * expected_error, carried if self.follows_error else carried + expected_error
             own_correction = -expected_error

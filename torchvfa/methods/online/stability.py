@@ -99,7 +99,7 @@ def _model_sums(features: Features, model: FiniteModel, policy: Any, gamma: floa
     shares = model.stationary(policy) if shares is None else model.distribution(shares)
     phi, (moves, reward) = evaluate_features(features, model.states).to_dense(), model.chain(policy)
     values, weighted = model.values(policy, gamma=gamma), phi.T * shares
-    traces = torch.linalg.solve(torch.eye(len(moves)).to(moves) - gamma * lam * moves, weighted, left=False)
+    traces = torch.linalg.solve(torch.ones_like(reward).diag() - gamma * lam * moves, weighted, left=False)
     truth = weighted @ values, float(shares @ values.square())
     return traces @ (phi - gamma * moves @ phi), traces @ reward, weighted @ phi, truth
 

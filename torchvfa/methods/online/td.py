@@ -17,18 +17,23 @@ class TD(OnlineMethod):
 
     Args:
         features, gamma, lam, initial_weights, n_actions, model: As for `OnlineMethod`.
-        step_size: α. By default it is 0.2 over the largest ρ‖φ‖² so far.
+        step_size: α. By default it is 0.2 over the largest ρ‖φ‖² so far. For V it then falls slowly, so that the
+            weights converge. For Q it stays, since the policy keeps changing.
     """
+
+    def _cooling(self, rows_before: Tensor, k: int) -> Tensor | float:
+        # At the first step size, a table of k states forgets its start in about 5k/(1 − γ) rows.
+        return 1.0 if self.n_actions else (1 + rows_before * max(1 - self.gamma, 0.01) / (10 * k)) ** -0.75
 
     def _sweep(
         self, vectors: Tensor, rows: Iterator[Row], old_values: list[float], carry: float
     ) -> tuple[list[tuple[float, float]], list[float]]:
         (weights, trace), outputs, steps = vectors, vectors.shape[1], []
         both, weight_rows, trace_rows = vectors.flatten(0, 1).T, weights.unbind(), trace.unbind()
-        lam, step_size, decay = self.lam, self.step_size, 1.0  # the true trace is decay·trace, which saves a pass
-        for pair, phi, unit, reward, action, next_weights, discount, ratio, next_carry in rows:
+        lam, decay = self.lam, 1.0  # the true trace is decay·trace, which saves a pass
+        for pair, phi, step_size, reward, action, next_weights, discount, ratio, next_carry in rows:
             now, after = pair.mm(both).tolist()
-            value, next_values, step = now[action], after[:outputs], (step_size or 0.2 * unit) * ratio
+            value, next_values, step = now[action], after[:outputs], step_size * ratio
             expected = sum(map(float.__mul__, next_weights, next_values)) if any(next_weights) else max(next_values)
             error = reward + discount * expected - value
             if lam:
