@@ -1,16 +1,22 @@
-from pathlib import Path
-
 import pytest
+import torch
 
 from torchvfa import load
 from torchvfa.__main__ import main
+from torchvfa.catalog import shipped_configs
 
-CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))
 
+@pytest.mark.parametrize("config", shipped_configs())
+def test_a_config_trains_and_resumes_to_the_same_values(config, tmp_path, capsys):
+    def run(name, rounds, *arguments):
+        folder = tmp_path / name
+        main(["fit", *arguments, f"--trainer.max_steps={rounds}", f"--logdir={folder}"])
+        method = load(folder)
+        return method(torch.linspace(0, 1, 5)[:, None].expand(-1, method.spaces.state_size))
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
-def test_config_trains_and_its_run_loads(config, tmp_path, capsys):
-    main(["fit", "--config", str(config), "--steps", "300", "--trainer.max_steps", "2", "--logdir", str(tmp_path)])
+    brief = [f"--config={config}", "--model.round_steps=90"]
+    whole = run("whole", 2, *brief)
     assert "tensorboard --logdir" in capsys.readouterr().out
-    method = load(tmp_path)
-    assert method([0.0] * method.spaces.state_size).isfinite().all()
+    assert whole.isfinite().all()
+    run("half", 1, *brief, "--trainer.logger=false")
+    assert torch.equal(run("rest", 2, f"--ckpt_path={tmp_path / 'half'}", "--trainer.logger=false"), whole)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -153,7 +154,28 @@ class MethodContract:
 
     @pytest.mark.parametrize("kind", AWKWARD)
     def test_awkward_data_give_finite_values_or_a_named_cause(self, kind):
-        method, data = self.make(), AWKWARD[kind](swing_up())
+        self.check_awkward(AWKWARD[kind](swing_up()))
+
+    def test_so_do_mixtures_of_them(self):
+        draws = random.Random(f"{type(self).__module__}.{type(self).__name__}")
+        for _ in range(4):
+            data = swing_up()[: draws.choice([3, 7, 41, 90])]
+            for kind in draws.sample(sorted(AWKWARD), 3):
+                data = AWKWARD[kind](data) if (data.action != 1).any() else data
+            self.check_awkward(data)
+
+    def test_data_that_went_bad_are_named_and_change_nothing(self):
+        draws, method = random.Random(type(self).__name__), self.fitted()
+        before = method(swing_up().state)
+        for column in ("state", "reward", "next_state"):
+            data = copy.deepcopy(swing_up())
+            getattr(data, column)[draws.randrange(len(data))] = draws.choice([np.nan, np.inf, -np.inf])
+            with pytest.raises(ValueError, match=f"^{column} must hold finite"):
+                method.fit([swing_up(), data])
+        assert torch.equal(method(swing_up().state), before)
+
+    def check_awkward(self, data):
+        method = self.make()
         try:
             method.fit(data)
         except (SolverError, DivergenceError):

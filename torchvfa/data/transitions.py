@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from torchvfa.data import files
 from torchvfa.data.spaces import Spaces
@@ -175,7 +176,10 @@ class Batches:
 
     def __iter__(self) -> Iterator[Transitions]:
         empty = True
-        for batch in self._source:
+        # The bar shows on a terminal only, and only once a pass has taken some seconds.
+        streamed = not isinstance(self._source, list | Batches)
+        bar: dict[str, Any] = {"desc": "Reading", "unit": " batches", "delay": 3, "leave": False, "disable": None}
+        for batch in tqdm(self._source, **bar) if streamed else self._source:
             if not isinstance(batch, Transitions):
                 raise TypeError(f"data must yield Transitions, got {type(batch).__name__}.")
             if len(batch):

@@ -22,6 +22,7 @@ from torchvfa.inputs import (
     as_vector,
     check_callable,
     check_count,
+    check_finite,
     check_number,
     input_dtype,
 )
@@ -235,6 +236,8 @@ class Method(FittedModule):
         self.bind(batch.spaces)
         if self.n_actions is not None and batch.action is None:
             raise ValueError(f"This {type(self).__name__} learns action values, so data must have an action column.")
+        for name in ("state", "reward", "next_state"):  # their memory may be the caller's, and have changed since
+            check_finite(name, getattr(batch, name))
         batch = batch.to(self.device)
         batch.spaces = self._bound()
         return batch

@@ -1,7 +1,71 @@
-from tests.methods.contract import MethodContract
+import gymnasium as gym
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.methods.contract import MethodContract, changed
+from torchvfa import Transitions, collect, evaluate
+from torchvfa.data import Collector
 from torchvfa.methods import AdaptiveQ
 
 
 class TestAdaptiveQ(MethodContract):
     def make(self, **options):
         return AdaptiveQ(**{"gamma": 0.9} | options)
+
+
+def learn(env, steps, **options):
+    method, collector = AdaptiveQ(**options), Collector(env, seed=0)
+    method.bind(collector.spaces)
+    while collector.steps < steps:
+        method.update(collector.collect(method.policy, steps=method.round_steps, exploration=method.exploration))
+    return method
+
+
+def test_it_finds_the_values_of_a_stochastic_finite_task():
+    data, lake = collect("FrozenLake-v1", steps=20_000, seed=0), gym.make("FrozenLake-v1").unwrapped.P
+    exact = torch.zeros(16, 4).double()
+    for _ in range(200):
+        value = exact.amax(1).tolist()
+        rows = [
+            [sum(p * (r + 0.9 * value[s] * (not end)) for p, s, r, end in lake[i][a]) for a in range(4)] for i in lake
+        ]
+        exact = torch.tensor(rows).double()
+    method, visited = AdaptiveQ(gamma=0.9), data.state.any(0)
+    method.fit(data)
+    assert_close(method(torch.eye(16))[visited].amax(1), exact[visited].amax(1), rtol=0, atol=0.08)
+
+
+def test_a_rare_large_reward_counts_by_its_mean():
+    n = 4000
+    action, lucky = torch.arange(n) % 2, torch.arange(n) % 20 == 1
+    reward, state = torch.where(action == 0, 1.0, 20.0 * lucky), torch.rand(n)
+    method = AdaptiveQ()
+    method.fit(Transitions(state=state, action=action, reward=reward, next_state=state, terminated=torch.ones(n)))
+    assert_close(method(state).mean(0), torch.tensor([1.0, 2.0]).double(), rtol=0, atol=0.15)
+
+
+def test_a_time_limit_is_not_an_end():
+    ones, method = torch.ones(200), AdaptiveQ(gamma=0.9)
+    method.fit(
+        Transitions(state=ones, action=0 * ones, reward=ones, next_state=ones, terminated=0 * ones, truncated=ones)
+    )
+    assert method([1.0]).item() == pytest.approx(10, rel=0.02)
+
+
+def test_the_units_of_observations_do_not_matter():
+    data, scale = collect("CartPole-v1", steps=500, seed=0), 2.0 ** torch.tensor([-20, 0, 9, 30]).double()
+    plain, scaled = AdaptiveQ(), AdaptiveQ()
+    plain.update(data)
+    scaled.update(changed(data, state=data.state * scale, next_state=data.next_state * scale))
+    assert_close(scaled(data.state * scale), plain(data.state))
+
+
+def test_memory_and_capacity_are_kept_to():
+    method = learn("CartPole-v1", 2000, memory=700, capacity=20)
+    assert len(method.remembered) == 700
+    assert method.n_active == 20
+
+
+def test_it_learns_to_swing_up_an_acrobot():
+    assert evaluate(learn("Acrobot-v1", 7000), "Acrobot-v1", episodes=10).median() > -120  # random play gets −500

@@ -1,0 +1,16 @@
+import torch
+from torch.nn.functional import one_hot
+from torch.testing import assert_close
+
+from torchvfa.methods.adaptive.action_ridge import SHARED_RIDGE, ActionRidge, action_grams
+
+
+def test_it_equals_ridge_regression_on_shared_and_padded_features():
+    phi, target, action = torch.rand(60, 5).double(), torch.randn(60).double(), torch.randint(3, (60,))
+    taken = one_hot(action, 4).double()  # the last action is never taken
+    design = torch.cat([phi, (taken[:, :, None] * phi[:, None]).flatten(1)], 1)
+    ridge = torch.tensor([SHARED_RIDGE] * 5 + [2.0] * 20, dtype=torch.float64)
+    solved = torch.linalg.solve(design.T @ design + ridge.diag(), design.T @ target).view(5, 5)
+    weights = ActionRidge(action_grams(phi, action, 4), 2.0)((taken.T * target) @ phi)
+    assert_close(weights, (solved[0] + solved[1:]).T)
+    assert_close(weights[:, 3], solved[0])
