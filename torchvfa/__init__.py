@@ -1,9 +1,18 @@
-"""Value-function approximation that builds its own features. Importing it loads neither Lightning nor matplotlib."""
+"""Value-function approximation that builds its own features.
 
-from torchvfa import adapt, envs, functional, methods, nn, solvers
-from torchvfa.data import Exploration, Transitions, collect, evaluate
-from torchvfa.solvers import SolverError
-from torchvfa.storage import load, save
+Importing it registers the ``torchvfa/…`` environments. Everything else, torch included, loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import torchvfa.registration  # noqa: F401
+
+if TYPE_CHECKING:
+    from torchvfa import adapt, data, envs, functional, methods, nn, solvers
+    from torchvfa.data import Exploration, Transitions, collect, evaluate
+    from torchvfa.solvers import SolverError
+    from torchvfa.storage import load, save
 
 __all__ = [
     "Exploration",
@@ -11,6 +20,7 @@ __all__ = [
     "Transitions",
     "adapt",
     "collect",
+    "data",
     "envs",
     "evaluate",
     "functional",
@@ -20,3 +30,23 @@ __all__ = [
     "save",
     "solvers",
 ]
+_HOMES = {
+    "Exploration": "data",
+    "SolverError": "solvers",
+    "Transitions": "data",
+    "collect": "data",
+    "evaluate": "data",
+    "load": "storage",
+    "save": "storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'torchvfa' has no attribute {name!r}")
+    module = importlib.import_module(f"torchvfa.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

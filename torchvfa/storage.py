@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import torchvfa.envs  # noqa: F401  (a file may name their models and features)
 from torchvfa.data.files import atomic_write
 from torchvfa.methods import Method
 from torchvfa.parts import build, describe

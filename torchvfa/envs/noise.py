@@ -4,7 +4,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import WrapperSpec
 
 from torchvfa.data.environments import make_env
 from torchvfa.inputs import check_count, check_number
@@ -35,19 +34,3 @@ class NoiseCoordinates(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     def observation(self, observation: Any) -> np.ndarray:
         flat: Any = gym.spaces.flatten(self.env.observation_space, observation)
         return np.concatenate([flat, self.np_random.normal(0, self.scale, self.count)])
-
-
-def register_noisy(env: str, count: int) -> str:
-    """Register ``env`` with ``count`` noise coordinates, and return the id, such as ``torchvfa/Acrobot-Noise3-v1``."""
-    spec = gym.spec(env)
-    name = gym.envs.registration.get_env_id("torchvfa", f"{spec.name}-Noise{check_count('count', count)}", spec.version)
-    if name not in gym.registry:
-        wrapper = WrapperSpec("NoiseCoordinates", f"{__name__}:NoiseCoordinates", {"count": count, "scale": 1.0})
-        gym.register(
-            name,
-            spec.entry_point,
-            max_episode_steps=spec.max_episode_steps,
-            additional_wrappers=(*spec.additional_wrappers, wrapper),
-            kwargs=spec.kwargs,
-        )
-    return name
