@@ -6,9 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from torchvfa import evaluate, storage
+import torchvfa
 from torchvfa.catalog import shipped_configs
-from torchvfa.data.environments import make_env
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -44,6 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
+    from torchvfa import storage  # these import torch, which `--help` does without
+    from torchvfa.data.environments import make_env
+
     path = storage.find(options.path)
     contents = storage.read(path)
     env_id = options.env or contents[storage.HEADER].get("env")
@@ -54,7 +56,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     env: Any = make_env(env_id, **({"render_mode": "human"} if options.render else {}))
     with env:
         settings = {"episodes": options.episodes, "seed": options.seed, "max_steps": options.max_steps}
-        returns = evaluate(storage.restore(contents), env, **settings)
+        returns = torchvfa.evaluate(storage.restore(contents), env, **settings)
     print(f"Greedy return: {returns.mean():.2f} ± {returns.std(correction=0):.2f} over {len(returns)} episodes")
     print(f"Environment:   {env_id}\nCheckpoint:    {path}")
 

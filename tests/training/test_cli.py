@@ -154,6 +154,9 @@ def test_two_ranks_share_the_work(tmp_path):
     assert load(tmp_path).n_active > 0
 
 
-def test_importing_the_library_loads_neither_lightning_nor_matplotlib():
-    script = "import sys, torchvfa.__main__; print({'lightning', 'matplotlib'} & sys.modules.keys())"
+@pytest.mark.parametrize(
+    ("module", "absent"), [("__main__", {"torch"}), ("storage", {"lightning", "matplotlib"})], ids=["help", "library"]
+)
+def test_an_import_loads_only_what_it_needs(module, absent):
+    script = f"import sys, torchvfa.{module}; print({absent} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
