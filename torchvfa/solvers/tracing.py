@@ -138,7 +138,7 @@ class _Route:
         return excess.div_(excess.amax(1, keepdim=True).abs_().clamp_(1e-100, 1e100)).amax(0)
 
     def _bound_on_excess(self, knots: list[Knot]) -> Tensor:
-        """An upper bound on each outsider's largest excess at these knots. It is exact if a sketch leaves many doubts."""
+        """An upper bound on each outsider's largest excess at these knots. Exact if a sketch leaves many doubts."""
         (levels, support, points), problem = self._tabulate(knots), self._problem
         if sketch := problem.system.sketch(support, points):
             mix = torch.column_stack([levels, -sketch[2], sketch[0]])

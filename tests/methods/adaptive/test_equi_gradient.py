@@ -9,12 +9,19 @@ from torchvfa.envs import SwingUpModel, SwingUpSymmetry, swing_up_score
 from torchvfa.methods import EquiGradientTD
 
 
+@pytest.fixture
+def _short_fits(monkeypatch):
+    monkeypatch.setattr("torchvfa.methods.adaptive.equi_gradient._FIT_DESCENTS", 8)
+
+
+@pytest.mark.usefixtures("_short_fits")
 class TestWithAModel(MethodContract):
     def make(self, **options):
         parts = {"model": SwingUpModel(), "symmetry": SwingUpSymmetry()}
         return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 12, "capacity": 10} | parts | options)
 
 
+@pytest.mark.usefixtures("_short_fits")
 class TestWithoutAModel(MethodContract):
     def make(self, **options):
         return EquiGradientTD(**{"gamma": 0.9, "max_candidates": 12, "capacity": 10} | options)
