@@ -15,6 +15,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def _two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", default="simulated", help="where the device tests run, such as cuda")
 

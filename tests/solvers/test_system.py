@@ -57,6 +57,7 @@ def test_every_form_of_a_system_gives_the_same_answer(solve, either_route):
         assert_close(solve(System.regression(form(features), reward)).x, solve(System(*dense(features, reward))).x)
 
 
+@pytest.mark.usefixtures("_two_threads")
 def test_a_hundred_thousand_sparse_features_never_form_a_matrix():
     features = scipy.sparse.random_array((2000, 100_000), density=1e-3, rng=0, format="csr")
     target = np.random.default_rng(0).normal(size=2000)

@@ -54,9 +54,9 @@ class Gaussians:
     def exponents(self, x: Tensor) -> Tensor:
         """The base-2 logarithms of the activations, in float64."""
         x, compiling = self._embed(x), torch.compiler.is_compiling()
+        if not compiling and len(x) * self._centers.numel() <= _SMALL:
+            return _from_differences(x, self._centers, self._rates)
         if self._expansion is None:
-            if not compiling and len(x) * self._centers.numel() <= _SMALL:
-                return _from_differences(x, self._centers, self._rates)
             self._expansion = _expand(self._centers, self._rates)
         origin, coefficients, constants, remote = self._expansion
         offsets = x - origin

@@ -71,6 +71,9 @@ class SparseFeatures(Features):
         self._zero = self.rows.values().new_zeros(self.k)
         self.entries = 8 * len(self.rows.values()) + self.n + self.k  # a sparse entry costs about eight dense ones
 
+    def take(self, index: Tensor) -> Tensor:
+        return select_sparse(self.rows, 0, index)
+
     def one(self, feature: int) -> Tensor:
         return self.take(torch.tensor([feature], device=self.rows.device)).to_dense()[0]
 
@@ -80,6 +83,13 @@ class SparseFeatures(Features):
     def squares(self) -> Tensor:
         values = self.rows.values()
         return values.new_zeros(self.k).index_add_(0, self.rows.indices()[0], values.square())
+
+
+def select_sparse(matrix: Tensor, axis: int, index: Tensor) -> Tensor:
+    """``index_select`` of a sparse matrix. torch's own fails in inference mode, which its worker threads are not in."""
+    with torch.inference_mode(False):
+        selected = matrix.index_select(axis, index)
+    return selected.clone()  # in inference mode, only a sparse tensor that was made there can be transposed
 
 
 def features_of(matrix: Tensor) -> Features:

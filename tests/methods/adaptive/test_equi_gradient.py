@@ -125,3 +125,11 @@ def test_it_learns_to_swing_up():
     for seed in range(50):
         method.update(collect("torchvfa/SwingUp-v0", method.policy, steps=40, seed=seed))
     assert swing_up_score(method.policy) > 23
+
+
+def test_looking_at_the_values_does_not_change_their_rounding():
+    method = with_model()
+    method.update(episode())
+    before = method(episode().state[:5])
+    method(torch.randn(5000, 2))  # as a picture does, at moments that the clock decides
+    assert torch.equal(method(episode().state[:5]), before)

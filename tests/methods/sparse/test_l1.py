@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 from tests.methods.contract import MethodContract, swing_up_features
 from tests.methods.tabular import Chain, mostly_right, one_hot
-from torchvfa import Transitions
+from torchvfa import Transitions, collect
 from torchvfa.methods import LARSTD, LCTD, policy_iteration
+from torchvfa.nn import TileCoding
 
 
 class TestStateValues(MethodContract):
@@ -90,3 +91,14 @@ def test_warm_starts_change_nothing():
         policy_iteration(method, chain.data)
     assert_close(methods[1].weights, methods[0].weights)
     assert_close(chain.values(methods[1].policy), chain.optimal_values())
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_large_sparse_features_give_what_their_dense_form_does():
+    data = collect("torchvfa/PuddleWorld-v0", steps=3000, seed=0)
+    tiles = TileCoding([0, 0], [1, 1], 12, 16)
+    sparse, dense = (LARSTD(phi, gamma=0.9, penalty=3.0) for phi in (tiles, lambda state: tiles(state).to_dense()))
+    sparse.fit(data)
+    dense.fit(data)
+    assert len(sparse.selected) > 3
+    assert_close(sparse(data.state), dense(data.state))

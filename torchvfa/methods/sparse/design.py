@@ -11,6 +11,7 @@ from torchvfa.inputs import check_memory
 from torchvfa.methods.linear.moments import groups, take
 from torchvfa.methods.linear.scales import FeatureScales
 from torchvfa.methods.linear.table import Chunk, FeatureTable, entries
+from torchvfa.solvers.features import select_sparse
 
 _FLAT = 1e-24
 _PIECE_ROWS = 512
@@ -25,7 +26,8 @@ class WholeTable(FeatureTable):
             self._check_room(sum(map(len, batches)))
             new = [batch for source in self._sources[self._sources_kept :] for batch in source]
             data = Transitions.cat(batches + new, renumber=False)
-            self.kept = [Chunk(data, *self._join(itertools.chain(self.kept, self._compute([new])), len(data)))]
+            phi, next_phi = self._join(itertools.chain(self.kept, self._compute([new])), len(data))
+            self.kept = [Chunk(data, phi, next_phi)]
             self._sources_kept = len(self._sources)
         return iter(self.kept)
 
@@ -121,8 +123,9 @@ class Design:
 
     def standard(self, rows: Tensor) -> Chunk:
         """Some rows, with dense features in standard units."""
-        pair = (take(phi, rows).to_dense() for phi in (self.chunk.phi, self.chunk.next_phi))
-        return Chunk(self.chunk.data[rows], *(phi.sub_(self.mean).mul_(self.gain) for phi in pair))
+        pair = self.chunk.phi, self.chunk.next_phi
+        phi, next_phi = (take(part, rows).to_dense().sub_(self.mean).mul_(self.gain) for part in pair)
+        return Chunk(self.chunk.data[rows], phi, next_phi)
 
     def values(self, x: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The ``(n, outputs, m)`` values of ``(outputs·k, m)`` weights at the states and at the successors."""
@@ -150,5 +153,5 @@ class Design:
 
 def _columns(phi: Tensor, features: Tensor) -> Tensor:
     if phi.is_sparse:
-        return phi.index_select(1, features).to_dense()
+        return select_sparse(phi, 1, features).to_dense()
     return phi.gather(1, features.expand(len(phi), -1))  # unlike index_select, this reads along the rows

@@ -55,7 +55,7 @@ class Constant(Basis):
         super().__init__(in_features, 1)
 
     def _features(self, state: Tensor) -> Tensor:
-        return state.new_ones(len(state), 1)
+        return state.new_ones(state.shape[0], 1)
 
 
 class RawState(Basis):

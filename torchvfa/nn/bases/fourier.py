@@ -40,7 +40,8 @@ class Fourier(OverBox, Basis):
 
     def _features(self, state: Tensor) -> Tensor:
         angle = (math.pi * self.box.unit(state)).to(state.dtype)
-        return (angle @ self.frequencies.mT.to(state.dtype)).cos_()
+        with torch.autocast(state.device.type, enabled=False):
+            return (angle @ self.frequencies.mT.to(state.dtype)).cos_()
 
 
 def _frequencies(d: int, coupled: int, order: int) -> Tensor:

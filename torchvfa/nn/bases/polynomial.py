@@ -43,7 +43,7 @@ class Polynomial(OverBox, Basis):
 
 def _products(entries: Tensor, factors: Tensor) -> Tensor:
     """For each column of ``factors``, the product of the columns of ``entries`` that it lists."""
-    first, *others = factors[:, None].expand(-1, len(entries), -1)
+    first, *others = factors[:, None].expand(-1, entries.shape[0], -1)
     products = entries.gather(1, first)
     for factor in others:
         products *= entries.gather(1, factor)

@@ -25,7 +25,7 @@ class OneHot(Basis):
         self.size = sizes
 
     def _features(self, state: Tensor) -> Tensor:
-        return state.new_zeros(len(state), self.out_features).scatter_(1, _number(state, self.size)[:, None], 1)
+        return state.new_zeros(state.shape[0], self.out_features).scatter(1, _number(state, self.size)[:, None], 1)
 
 
 class Lookup(Basis):

@@ -61,5 +61,5 @@ class Interpolator(FittedModule):
             raise RuntimeError(f"This {type(self).__name__} has no basis points yet. Pass points= to use it alone.")
         states = as_states("state", state, self.basis.shape[1], dtype=torch.float64)
         index, weights = self.stencil(states.reshape(-1, states.shape[-1]))
-        dense = weights.new_zeros(len(index), len(self.basis)).scatter_add(1, index, weights)
+        dense = weights.new_zeros(index.shape[0], len(self.basis)).scatter_add(1, index, weights)
         return dense.view(*states.shape[:-1], len(self.basis))
