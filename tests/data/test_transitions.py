@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -105,3 +106,15 @@ def test_policies_give_probabilities_and_ratios():
         action_probabilities(lambda state: [[1, 1]] * 2, data.state, 2)
     with pytest.raises(ValueError, match="action_probability"):
         importance_ratios(lambda state: [0] * 6, walk())
+
+
+def test_a_stream_that_cannot_be_held_is_refused_before_its_end(monkeypatch):
+    class Endless:
+        def __iter__(self):
+            zeros = torch.zeros(1000)
+            while True:
+                yield Transitions(state=zeros, reward=zeros, next_state=zeros, terminated=zeros)
+
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1e6))
+    with pytest.raises(MemoryError, match="first 9,000 rows.*streams"):
+        Batches(Endless()).whole()

@@ -69,8 +69,12 @@ def test_a_checkpoint_alone_resumes_and_overrides_apply_or_are_refused(tmp_path)
 def test_the_default_agent_learns_from_an_environment_or_a_file(tmp_path):
     assert run(tmp_path / "online", "fit", "--env", "CartPole-v1", "--steps", 600).act([0, 0, 0, 0]) in (0, 1)
     assert header(tmp_path / "online")["env_steps"] == 600
-    collect("CartPole-v1", steps=300, seed=0).save(tmp_path / "log.npz")
-    assert run(tmp_path / "offline", "fit", "--data", tmp_path / "log.npz").n_active > 0
+    collect("CartPole-v1", steps=300, seed=0).save(tmp_path / "shards" / "log.npz")
+    offline = run(tmp_path / "offline", "fit", "--data", tmp_path / "shards" / "log.npz")
+    assert offline.n_active > 0
+    scored = run(tmp_path / "scored", "fit", "--data", tmp_path / "shards", "--env", "CartPole-v1")
+    assert torch.equal(scored.weights, offline.weights)
+    assert header(tmp_path / "scored")["env_steps"] == 0
 
 
 @pytest.mark.parametrize(

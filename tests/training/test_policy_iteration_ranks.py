@@ -45,7 +45,7 @@ def train(rank, port, folder):
 
 
 def test_two_ranks_split_fixed_data_and_get_the_single_process_answer(tmp_path):
-    mp.start_processes(train, (LightningEnvironment().main_port, tmp_path), nprocs=2, start_method="fork")
+    mp.start_processes(train, (LightningEnvironment().main_port, tmp_path), nprocs=2, start_method="spawn")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     for (method, data), *results in zip(cases(), first, second, strict=True):
         history = policy_iteration(method, data)

@@ -1,7 +1,7 @@
 """A batch of transitions: the one form in which data reaches a method."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from os import PathLike
 from typing import Any, Self
 
@@ -11,7 +11,16 @@ from tqdm import tqdm
 
 from torchvfa.data import files
 from torchvfa.data.spaces import Spaces
-from torchvfa.inputs import as_flags, as_indices, as_matrix, as_tensor, as_vector, check_entries, check_number
+from torchvfa.inputs import (
+    as_flags,
+    as_indices,
+    as_matrix,
+    as_tensor,
+    as_vector,
+    check_entries,
+    check_memory,
+    check_number,
+)
 
 _COLUMNS = ("state", "reward", "next_state", "terminated", "action", "truncated", "episode", "action_probability")
 
@@ -190,7 +199,12 @@ class Batches:
 
     def whole(self) -> Transitions:
         """All rows in one batch, for methods that cannot stream."""
-        parts: Sequence[Transitions] = list(self)
+        parts, rows = [], 0
+        for batch in self:
+            rows += len(batch)
+            entries = 2 * rows * (2 * batch.state.shape[1] + 4)  # the parts, and their copy
+            check_memory(f"Holding the first {rows:,} rows", entries, "Use fewer rows, or a method that streams.")
+            parts.append(batch)
         return parts[0] if len(parts) == 1 else Transitions.cat(parts)
 
 

@@ -92,7 +92,7 @@ class FitCLI(LightningCLI):
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--env", type=str | None, help="A Gymnasium id, or module:Name-v0 for your own.")
-        parser.add_argument("--data", type=str | None, help="An .npz file of logged transitions to learn from.")
+        parser.add_argument("--data", type=str | None, help="Logged transitions: an .npz file, or a folder of them.")
         parser.add_argument("--steps", type=int | None, help="Environment steps in all: 20,000 if there is no limit.")
         parser.add_argument("--seed", type=int, default=0, help="Seeds the environment, exploration and the method.")
         parser.add_argument("--logdir", type=str, default="logs", help="Each run gets a new folder in this one.")
@@ -148,8 +148,10 @@ class FitCLI(LightningCLI):
         if self._typed["ckpt_path"]:
             config = saved_config(storage.read(storage.find(self._typed["ckpt_path"]))[storage.HEADER])
             return [f"--config={json.dumps(config).replace('Infinity', '.inf')}"]
-        loop = "PolicyIteration" if self._typed["data"] else "TrajectoryTD"
-        return [f"--model=torchvfa.training.{loop}", "--model.method=torchvfa.methods.AdaptiveQ"]
+        agent = "--model.method=torchvfa.methods.AdaptiveQ"
+        if self._typed["data"]:  # an environment then only scores the result, unless it is given steps
+            return ["--model=torchvfa.training.PolicyIteration", agent, f"--model.grow={bool(self._typed['steps'])}"]
+        return ["--model=torchvfa.training.TrajectoryTD", agent]
 
     def _set_seed(self) -> None:
         """``--seed`` stands in for ``--seed_everything``."""

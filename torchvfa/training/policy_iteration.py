@@ -1,10 +1,11 @@
 """The loop that refits a method on all of its data, which may be fixed or growing."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from torchvfa import storage
-from torchvfa.data import Batches, Data, Exploration, Spaces, Transitions
+from torchvfa.data import Batches, Data, Exploration, Shards, Spaces, Transitions
 from torchvfa.data.environments import Environment
 from torchvfa.inputs import check_count
 from torchvfa.methods import Method
@@ -23,7 +24,7 @@ class PolicyIteration(Loop):
 
     Args:
         method, env, steps, exploration, evaluate_every, grid_points, seed: As for `Loop`.
-        data: Transitions, a re-iterable of them, or an ``.npz`` file. With ``env``, the batch to start from.
+        data: Transitions, a re-iterable of them, an ``.npz`` file or a folder of them. With ``env``, where to start.
         round_steps: How many steps a round gathers. By default the method decides, and most take 1,000.
         grow: Whether to gather in every round. Otherwise the data are fixed: ``data``, or else one round of random
             play.
@@ -61,7 +62,9 @@ class PolicyIteration(Loop):
             grid_points=grid_points,
             seed=seed,
         )
-        self.data = Transitions.load(data) if isinstance(data, str | os.PathLike) else data
+        if isinstance(data, str | os.PathLike):
+            data = Shards(data) if Path(data).is_dir() else Transitions.load(data)
+        self.data = data
         self.round_steps = round_steps or method.round_steps or ROUND_STEPS
         self.grow, self.max_iterations = grow and env is not None, max_iterations
         self.gathered: list[Transitions] = []

@@ -53,7 +53,7 @@ def work(rank, folder):
 
 def test_two_processes_give_the_answer_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    mp.start_processes(work, (tmp_path,), nprocs=2, start_method="fork")
+    mp.start_processes(work, (tmp_path,), nprocs=2, start_method="spawn")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first, {name: values(name, DATA) for name in METHODS}, rtol=1e-8, atol=1e-8)
