@@ -152,7 +152,8 @@ def with_ridge(system: System, ridge: Any) -> System:
         raise TypeError(f"system must be a System, such as System.regression(X, y), got {type(system).__name__}.")
     if isinstance(ridge, int | float) and ridge == 0:
         return system
-    return Ridged(system, per_feature("ridge", ridge, system))
+    diagonal = per_feature("ridge", ridge, system)
+    return Ridged(system, diagonal) if diagonal.any() else system
 
 
 def per_feature(name: str, value: Any, system: System) -> Tensor:

@@ -132,8 +132,8 @@ class Walk:
             elif (drift := self._drift()) < _HOPELESS:  # a fresh factorisation is no better: live with this noise
                 self._noise = self._problem.margin * self._problem.unit * (4 * drift / self._problem.margin.min())
                 self._floor[: self._size] = self._noise
-            else:
-                return self._end(Status.RAY if drift >= 1e-3 else Status.INACCURATE)
+            else:  # if t is rising, the next event is so far off that it is only rounding
+                return self._end(Status.RAY if drift >= 1e-3 or basis.direction[0] > 0 else Status.INACCURATE)
         return self._end(Status.INACCURATE)
 
     def _drift(self) -> float:

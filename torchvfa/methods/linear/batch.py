@@ -50,16 +50,17 @@ class BatchMethod(LinearMethod):
         """``policy``, or for Q by default the present weights."""
         if policy is not None or self.n_actions is None:
             return policy
-        return self.weights if len(self.weights) else self.weights.new_zeros(k, self.n_actions)
+        return self._weight_matrix(k)
+
+    def _weight_matrix(self, k: int) -> Tensor:
+        """The ``(k, outputs)`` weights, which are zero before the first fit."""
+        return self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1)
 
     def _backup(self, chunk: Chunk, target: Target) -> Backup:
         return chunk.backup(target, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
 
     def _predict(self, chunk: Chunk) -> Prediction:
-        k = chunk.phi.shape[1]
-        return chunk.predict(
-            self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1)
-        )
+        return chunk.predict(self._weight_matrix(chunk.phi.shape[1]))
 
     def _errors(self, chunk: Chunk, target: Target) -> Tensor:
         data = chunk.data

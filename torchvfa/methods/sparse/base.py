@@ -81,7 +81,7 @@ class SparseMethod(BatchMethod):
         raise NotImplementedError
 
     def _select(self, folds: Folds, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
-        """The weights in standard units, perhaps found from ``start``, and the solver's diagnostics."""
+        """The weights in standard units, and the solver's diagnostics. Policy iteration gives the last as ``start``."""
         raise NotImplementedError
 
     def _system(self, design: Design, backup: Backup) -> TDSystem:
@@ -95,7 +95,7 @@ class SparseMethod(BatchMethod):
         design = table.design(self.n_actions or 1, self.standardize)
         backup = design.chunk.backup(target, gamma=self.gamma, lam=selection.LAM, n_actions=self.n_actions)
         self.path = self.validation = self.path.new_empty(0)
-        start = design.from_weights(self.weights) if iterating and len(self.weights) else None
+        start = design.from_weights(self._weight_matrix(table.k)) if iterating else None
         x, diagnostics = self._select(self._folds(self._system(design, backup)), start)
         self._set_weights(design.to_weights(x))
         return self._report(table, target) | diagnostics

@@ -15,6 +15,7 @@ from torchvfa.solvers import Path, Solution, SolverError, Status, complementary,
 
 _DECADES = 6
 _PER_DECADE = 10
+_RESCUE_RIDGES = (0.01, 0.1, 1.0, 10.0)  # as shares of each feature's mean square
 
 
 class LARSTD(SparseMethod):
@@ -24,7 +25,8 @@ class LARSTD(SparseMethod):
         features, gamma, n_actions, model, seed: As for `SparseMethod`.
         penalty: In the units of the reward, if standardising. None chooses it on held-out trajectories.
         standardize: Whether to penalise weights as if each feature had unit spread, and a constant one not at all.
-        ridge: Added to the diagonal of A for the penalised features, which makes this an elastic net.
+        ridge: Added to the diagonal of A for the penalised features, which makes this an elastic net. By default there
+            is none, except where policy iteration meets a policy that has no solution within reach without one.
     """
 
     axis = "penalty"
@@ -36,39 +38,48 @@ class LARSTD(SparseMethod):
         gamma: float,
         penalty: float | None = None,
         standardize: bool = True,
-        ridge: float = 0.0,
+        ridge: float | None = None,
         n_actions: int | None = None,
         model: Model | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__(features, gamma=gamma, n_actions=n_actions, model=model, seed=seed)
         self.penalty = None if penalty is None else check_number("penalty", penalty, 0)
-        self.standardize, self.ridge = bool(standardize), check_number("ridge", ridge, 0)
+        self.standardize, self.ridge = bool(standardize), None if ridge is None else check_number("ridge", ridge, 0)
 
     @property
     def _tunes(self) -> bool:
         return self.penalty is None
 
     def _select(self, folds: Folds, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
-        penalty, *fallbacks = self._penalties(folds) if self.penalty is None else [self.penalty]
+        system, steps, rescued = folds.whole, 0, start is not None and self.ridge is None
+        if self.penalty is None:
+            attempts = [(penalty, 0.0) for penalty in self._penalties(folds)]
+        else:
+            attempts = [(self.penalty, ridge) for ridge in (0.0, *(_RESCUE_RIDGES if rescued else ()))]
         while True:
+            (penalty, ridge), *attempts = attempts
+            terms = self._terms(system, ridge)
+            if attempts:  # a longer path has folded so often that the next attempt is the better answer
+                terms["max_steps"] = 1000 + 2 * len(system)
             try:
-                solution = self._solve(folds.whole, penalty, start)
-            except SolverError:
-                if not fallbacks:
+                solution = self._solve(system, penalty, start, terms)
+            except SolverError as error:
+                steps += error.solution.steps
+                if not attempts:
                     raise
-                penalty, *fallbacks = fallbacks
             else:
-                return solution.x, {"solver/steps": solution.steps, "solver/penalty": penalty}
+                steps += solution.steps
+                return solution.x, {"solver/steps": steps, "solver/penalty": penalty, "solver/added_ridge": ridge}
 
-    def _solve(self, system: DesignSystem, penalty: float, start: Tensor | None) -> Solution:
-        path = homotopy(system, penalty, **self._terms(system))
+    def _solve(self, system: DesignSystem, penalty: float, start: Tensor | None, terms: dict[str, Any]) -> Solution:
+        path = homotopy(system, penalty, **terms)
         self._record_path(path.penalties, path.weights[:, ~torch.isin(path.features, system.intercepts)])
         return path
 
-    def _terms(self, system: DesignSystem) -> dict[str, Any]:
+    def _terms(self, system: DesignSystem, added_ridge: float = 0.0) -> dict[str, Any]:
         factors = torch.ones_like(system.vector).index_fill_(0, system.intercepts, 0)
-        return {"factors": factors, "ridge": self.ridge * factors}
+        return {"factors": factors, "ridge": factors * (self.ridge or added_ridge * system.norms().square())}
 
     def _penalties(self, folds: Folds) -> list[float]:
         """The penalty that does best on held-out rows, then larger ones in case the path does not reach it."""
@@ -100,5 +111,5 @@ class LCTD(LARSTD):
     of `LARSTD`.
     """
 
-    def _solve(self, system: DesignSystem, penalty: float, start: Tensor | None) -> Solution:
-        return complementary(system, penalty, start=start, **self._terms(system))
+    def _solve(self, system: DesignSystem, penalty: float, start: Tensor | None, terms: dict[str, Any]) -> Solution:
+        return complementary(system, penalty, start=start, **terms)

@@ -48,7 +48,7 @@ def lc_mpi(
     n_actions: int,
     penalties: Any,
     standardize: bool = True,
-    ridge: float = 0.0,
+    ridge: float | None = None,
     max_iterations: int = 15,
 ) -> PolicyPath:
     """A policy for each penalty from one run (Johns, Painter-Wakefield & Parr, 2010).
