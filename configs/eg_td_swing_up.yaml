@@ -9,6 +9,7 @@ model:
       class_path: torchvfa.methods.EquiGradientTD
       init_args:
         gamma: 0.9
+        lam_halflife: 8
         periods: [6.283185307179586, null]
         model: {class_path: torchvfa.envs.SwingUpModel}
         symmetry: {class_path: torchvfa.envs.SwingUpSymmetry}

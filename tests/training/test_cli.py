@@ -57,6 +57,14 @@ def test_a_config_saved_on_windows_gives_the_same_run(tmp_path):
     assert torch.equal(typed.weights, run(tmp_path / "b", *SWING_UP, "--steps", 80).weights)
 
 
+@pytest.mark.parametrize("override", [["--model.method.symmetry=null"], ["--model.init_args.method.symmetry", "null"]])
+def test_null_clears_one_option_of_a_config_and_keeps_the_rest(override, tmp_path):
+    method = run(tmp_path, *SWING_UP, *override, "--steps", 40)
+    assert method.symmetry is None
+    assert method.model is not None
+    assert method.gamma == 0.9
+
+
 def test_a_checkpoint_alone_resumes_and_overrides_apply_or_are_refused(tmp_path):
     whole = run(tmp_path / "whole", *SWING_UP, "--steps", 200, "--seed", 4)
     run(tmp_path / "half", *SWING_UP, "--steps", 80, "--seed", 4)

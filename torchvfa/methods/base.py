@@ -181,6 +181,10 @@ class Method(FittedModule):
     def _build(self, spaces: Spaces) -> None:
         """Create whatever depends on the spaces. Called once, when they become known."""
 
+    def _greedy(self, state: Any) -> Tensor:
+        """The greedy action indices at whatever states a user passed."""
+        return greedy_actions(self.action_values(state))
+
     def _choose(self, state: np.ndarray) -> int:
         """The greedy action index at one flat state."""
         return greedy_action(self.action_values(state).tolist())
@@ -284,7 +288,7 @@ class GreedyPolicy:
     def __call__(self, state: Any) -> Tensor:
         if self.method.spaces is None:
             return torch.zeros_like(as_matrix("state", state)[:, 0], dtype=torch.int64)
-        return greedy_actions(self.method.action_values(state))
+        return self.method._greedy(state)
 
     def choose(self, state: np.ndarray) -> int:
         """The action index at one flat state, without the cost of a batch."""

@@ -66,7 +66,7 @@ class FitCLI(LightningCLI):
         configs = {name: str(find_config(name)) for name in self._typed["config"]}
         super().__init__(
             Loop,
-            args=self._base_arguments() + _with_configs(arguments, configs),
+            args=self._base_arguments() + _with_nested_nulls(_with_configs(arguments, configs)),
             run=False,
             subclass_mode_model=True,
             auto_configure_optimizers=False,
@@ -175,6 +175,21 @@ def _with_configs(arguments: Sequence[str], paths: dict[str, str]) -> list[str]:
             resolved.append(paths[argument])
         else:
             resolved.append(f"{flag}={paths[name]}" if flag == "--config" and name else argument)
+    return resolved
+
+
+def _with_nested_nulls(arguments: Sequence[str]) -> list[str]:
+    """``arguments`` with each ``--model.a.b=null`` as a mapping. The parser would pass it down as the text "None"."""
+    resolved: list[str] = []
+    for argument in arguments:
+        if argument == "null" and resolved and re.fullmatch(r"--model\.[\w.]+", resolved[-1]):
+            argument = f"{resolved.pop()}=null"
+        if match := re.fullmatch(r"--model\.([\w.]+)=null", argument):
+            value: Any = None
+            for key in reversed(match[1].replace("init_args.", "").split(".")):
+                value = {"init_args": {key: value}}
+            argument = f"--model={json.dumps(value)}"
+        resolved.append(argument)
     return resolved
 
 

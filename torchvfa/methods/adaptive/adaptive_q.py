@@ -8,21 +8,25 @@ from torch import Tensor
 
 from torchvfa.adapt import eliminate
 from torchvfa.data import Batches, Exploration, Policy, Spaces, Transitions
+from torchvfa.functional import greedy_actions
 from torchvfa.inputs import check_count, check_memory, check_number
 from torchvfa.methods.adaptive.action_ridge import ActionRidge, action_grams
 from torchvfa.methods.adaptive.memory import Memory
 from torchvfa.methods.adaptive.network import GaussianNetwork
+from torchvfa.methods.adaptive.novelty import NOVELTY_GAMMA, common_value, with_crowding_costs
 from torchvfa.methods.adaptive.returns import Returns
 from torchvfa.methods.adaptive.units import Units, choose, propose, shape
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.targets import root_mean_square
 
 _CANDIDATES, _SCORING_ROWS, _GROWTH = 250, 2500, 30
-_SHAPING_STEPS = 40
+_SHAPING_STEPS, _ROWS_PER_SHAPING_STEP = 80, 30
+_ONE_STEP_SWEEPS = 3
 _UNITS_PER_ROOT_ROW = 2.0
 _WORTH = 4.0  # a unit stays while it explains this many times the mean squared error
-_RANDOM_STEPS, _SHORTEST_ROUND, _LONGEST_HOLD = 1000, 500, 60
-_EPSILON = 0.08
+_RANDOM_STEPS, _SHORTEST_ROUND = 1000, 500
+_LONGEST_HOLD, _SHORTEST_HOLD, _LONG_HOLD_ROWS = 60, 4, 10_000
+_EPSILON, _EPSILON_ROWS = 0.09, 5000
 _MAX_FIT_ROUNDS = 30
 
 
@@ -33,12 +37,15 @@ class AdaptiveQ(GaussianNetwork):
     candidates that best explain the Bellman residual, removes the units that no longer pay, and runs ``sweeps`` of
     least-squares Q(λ) iteration. ``fit`` repeats rounds until the values settle.
 
+    While the data give every policy the same value, as before a sparse reward is found, the network learns the way to
+    rarely visited states instead, and the policy breaks its ties by that.
+
     Args:
         gamma: The discount, in [0, 1].
         lam: The trace parameter λ, in [0, 1].
         gap: Training widens the gaps between actions by 1/(1 − gap). The values that it returns are not widened.
         shrinkage: How strongly actions are pulled toward their common value, in samples.
-        sweeps: Q iterations in a round.
+        sweeps: Q(λ) iterations in a round. Three with one-step targets follow, which blur the gaps less.
         capacity: The most units. It also keeps to twice the square root of the number of rows, or 50.
         memory: The most transitions that it keeps. Beyond that it drops stretches of them at random.
         n_actions, seed: As for `Method`. ``n_actions`` is inferred by default.
@@ -50,10 +57,10 @@ class AdaptiveQ(GaussianNetwork):
         self,
         *,
         gamma: float = 0.99,
-        lam: float = 0.8,
-        gap: float = 0.5,
+        lam: float = 0.85,
+        gap: float = 0.8,
         shrinkage: float = 6.0,
-        sweeps: int = 16,
+        sweeps: int = 8,
         capacity: int = 400,
         memory: int = 60_000,
         n_actions: int | None = None,
@@ -67,13 +74,18 @@ class AdaptiveQ(GaussianNetwork):
         self.memory = check_count("memory", memory)
         self.remembered = Memory()
         self._widening = 0.0
+        self._common_value: float | None = None
 
     @property
     def exploration(self) -> Exploration:  # type: ignore[override]
-        """Random at first, and until some reward stands out. Then it fades as experience grows."""
+        """Random at first. Once rewards tell actions apart, random actions grow rarer and shorter with experience."""
         rows = len(self.remembered)
-        epsilon = 1.0 if rows < _RANDOM_STEPS else _EPSILON * math.sqrt(5000 / rows)
-        return Exploration(epsilon, max_hold=_LONGEST_HOLD)
+        if rows < _RANDOM_STEPS:
+            return Exploration(1.0, max_hold=_LONGEST_HOLD)
+        if self._common_value is not None:
+            return Exploration(_EPSILON, max_hold=_LONGEST_HOLD)
+        hold = max(round(_LONGEST_HOLD * min(_LONG_HOLD_ROWS / rows, 1) ** 2), _SHORTEST_HOLD)
+        return Exploration(_EPSILON * math.sqrt(_EPSILON_ROWS / rows), max_hold=hold)
 
     @property
     def round_steps(self) -> int:  # type: ignore[override]
@@ -81,11 +93,11 @@ class AdaptiveQ(GaussianNetwork):
         return max(len(self.remembered) // 10, _SHORTEST_ROUND)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"widening": self._widening}
+        return super().get_extra_state() | {"widening": self._widening, "common_value": self._common_value}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self._widening = state["widening"]
+        self._widening, self._common_value = state["widening"], state["common_value"]
 
     def _infers_actions(self, spaces: Spaces) -> bool:
         return True
@@ -93,10 +105,16 @@ class AdaptiveQ(GaussianNetwork):
     def _reset(self) -> None:
         super()._reset()
         self.remembered.write(None)
+        self._common_value = None
 
     def _values(self, state: Tensor) -> Tensor:
         q = self._outputs(state)
+        if self._common_value is not None:
+            return 0 * q + self._common_value
         return q.lerp(q.amax(1, keepdim=True), self._widening)
+
+    def _greedy(self, state: Any) -> Tensor:
+        return greedy_actions(self._at(self._outputs, state))
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         self._reset()
@@ -119,7 +137,13 @@ class AdaptiveQ(GaussianNetwork):
         entries = rows * (2 * k + 4 * spaces.state_size) + 4 * (spaces.n_actions or 1) * (k**2 + rows)
         check_memory("A round of AdaptiveQ", entries, "Lower memory or capacity.", device=self.device)
         self._widening = self.gap if policy is None else 0.0
-        return Returns(self.remembered.read(spaces), policy, gamma=self.gamma, lam=self.lam, gap=self._widening)
+        data, gamma = self.remembered.read(spaces), self.gamma
+        was_searching, self._common_value = self._common_value is not None, common_value(data, gamma)
+        if self._common_value is not None:
+            data, gamma = with_crowding_costs(data, self._generator()), NOVELTY_GAMMA
+        elif was_searching:
+            self._set_weights(self.layer.slots, 0 * self.weights[self.layer.slots])
+        return Returns(data, policy, gamma=gamma, lam=self.lam, gap=self._widening)
 
     def _size_limit(self) -> int:
         return min(self.capacity, max(int(_UNITS_PER_ROOT_ROW * math.sqrt(len(self.remembered))), 50))
@@ -132,7 +156,8 @@ class AdaptiveQ(GaussianNetwork):
         before = _outputs(units.features(points), weights)
         target = returns.targets(before)
         if len(slots):
-            units, weights = shape(units, weights, points[:n], returns.action, target, _SHAPING_STEPS, generator)
+            steps = min(n // _ROWS_PER_SHAPING_STEP, _SHAPING_STEPS)
+            units, weights = shape(units, weights, points[:n], returns.action, target, steps, generator)
 
         rows = torch.randperm(n, generator=generator)[:_SCORING_ROWS]
         present = units.features(points[rows])
@@ -145,29 +170,33 @@ class AdaptiveQ(GaussianNetwork):
         kept = self._worth_keeping(phi[:n], grams, returns, target)
         units, phi, grams = units.select(kept), phi.index_select(1, kept), grams[:, kept][:, :, kept]
 
-        regression = ActionRidge(grams, self.shrinkage)
-        for _ in range(self.sweeps + 1):
+        regression = self._regression(grams)
+        for sweep in range(self.sweeps + _ONE_STEP_SWEEPS + 1):
             weights = regression((returns.taken * target) @ phi[:n])
             q = _outputs(phi, weights)
-            target = returns.targets(q)
+            target = returns.targets(q, one_step=sweep >= self.sweeps)
 
         self.layer.prune(slots)
         grown = self.layer.grow(
             units.centers * returns.deviation + returns.mean, returns.deviation / units.inverse_widths
         )
         self._set_weights(grown, weights * returns.reward_scale)
-        added = int((kept >= len(slots)).sum())
+        added, error = int((kept >= len(slots)).sum()), root_mean_square(returns.errors(q)) * returns.reward_scale
         return {
-            "value/bellman_error": root_mean_square(returns.errors(q)) * returns.reward_scale,
+            "value/bellman_error": error if self._common_value is None else 0.0,
             "value/change": root_mean_square(q.amax(0) - before.amax(0)) / (root_mean_square(q) or 1),
             "basis/added": added,
             "basis/removed": len(slots) + added - len(kept),
             "basis/n_active": len(kept),
         }
 
+    def _regression(self, grams: Tensor) -> ActionRidge:
+        grid = self._bound().action_grid
+        return ActionRidge(grams, self.shrinkage, None if grid is None else torch.as_tensor(grid))
+
     def _worth_keeping(self, phi: Tensor, grams: Tensor, returns: Returns, target: Tensor) -> Tensor:
         """The indices of the units that fit the size limit and explain more of ``target`` than noise would."""
-        weights = ActionRidge(grams, self.shrinkage)((returns.taken * target) @ phi)
+        weights = self._regression(grams)((returns.taken * target) @ phi)
         noise = root_mean_square(target - returns.chosen(_outputs(phi, weights))) ** 2
         gram = grams.mean(0)
         gram.diagonal().add_(0.1 / len(grams))

@@ -62,6 +62,8 @@ class EquiGradientTD(GaussianNetwork):
         gamma: The discount, in [0, 1].
         model: With a model it learns V, as in the paper. Without one it learns Q, or V if the data has no actions.
         lam: The trace parameter λ, in [0, 1].
+        lam_halflife: If given, λ starts at 1 and halves its distance to ``lam`` every so many descents. Long traces
+            learn fast while the values are still poor, and short ones are steadier later.
         widths: The candidates' widths, as fractions of each coordinate's range.
         preference: How many times cheaper it is to change a present unit than to add one.
         narrow_cost: A unit's penalty is proportional to its width to the minus this. Zero treats all widths alike.
@@ -81,6 +83,7 @@ class EquiGradientTD(GaussianNetwork):
 
     unit_costs: Tensor
     unit_actions: Tensor
+    descents: Tensor
     visited: Tensor  # (2, d): the lowest and highest coordinates seen
 
     def __init__(
@@ -89,6 +92,7 @@ class EquiGradientTD(GaussianNetwork):
         gamma: float,
         model: Model | None = None,
         lam: float = 0.5,
+        lam_halflife: float | None = None,
         widths: Sequence[float] = (0.04, 0.08, 0.16),
         preference: float = 1.7,
         narrow_cost: float = 0.8,
@@ -110,6 +114,7 @@ class EquiGradientTD(GaussianNetwork):
         check_entries("widths", fractions, fractions > 0, "positive numbers")
         self.widths = fractions.tolist()
         self.lam = check_number("lam", lam, 0, 1)
+        self.lam_halflife = None if lam_halflife is None else check_number("lam_halflife", lam_halflife, 0, strict=True)
         self.preference = check_number("preference", preference, 0, strict=True)
         self.narrow_cost = check_number("narrow_cost", narrow_cost)
         self.stop = check_choice("stop", stop, STOP_RULES)
@@ -121,6 +126,7 @@ class EquiGradientTD(GaussianNetwork):
         self.replay = check_count("replay", replay, 0)
         self.memory = Memory()
         self.register_fitted("visited")
+        self.register_buffer("descents", torch.tensor(0))
         self.register_buffer("unit_costs", torch.ones(self.capacity, dtype=torch.float64))
         self.register_buffer("unit_actions", torch.full((self.capacity,), _SHARED))
 
@@ -143,6 +149,7 @@ class EquiGradientTD(GaussianNetwork):
     def _reset(self) -> None:
         super()._reset()
         self.visited = self.visited.new_empty(0)
+        self.descents.zero_()
         self.memory.write(None)
 
     def _outputs(self, state: Tensor) -> Tensor:
@@ -198,12 +205,15 @@ class EquiGradientTD(GaussianNetwork):
     def _descend(self, data: Transitions, policy: Policy | None, tolerance: float | None = None) -> Diagnostics:
         """Add one descent to the network. Given a ``tolerance``, it fits no error that is smaller, or is like noise."""
         state, next_state = data.state.double(), data.next_state.double()
-        next_values = self._outputs(next_state)
+        next_values, lam = self._outputs(next_state), self.lam
+        if self.lam_halflife:
+            lam += (1 - lam) * 0.5 ** (int(self.descents) / self.lam_halflife)
+        self.descents += 1
         if self.n_actions and policy is None:
             greedy = one_hot(greedy_actions(next_values), self.n_actions).double()
-            backup = Backup.toward(data, greedy, gamma=self.gamma, lam=self.lam)
+            backup = Backup.toward(data, greedy, gamma=self.gamma, lam=lam)
         else:
-            backup = Backup.of(data, policy, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
+            backup = Backup.of(data, policy, gamma=self.gamma, lam=lam, n_actions=self.n_actions)
         errors = backup.errors(self._outputs(state), next_values, data.reward)
 
         units = self._dictionary(state, backup.action, errors)

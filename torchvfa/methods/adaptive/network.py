@@ -84,13 +84,13 @@ class GaussianNetwork(Method):
         """The same choice as for a batch, in the fewest tensor operations."""
         if self._single is None:
             if not self.n_actions or self.periods or self.device.type != "cpu":
-                return super()._choose(state)
+                return int(self._greedy(state))
             slots = self.layer.slots
             self._single = _SingleState(
                 self.layer.centers[slots], self.layer.inverse_widths[slots], self.weights[slots]
             )
         if state.shape != self._single.shape or state.dtype.char not in "fdl" or not math.isfinite(sum(state.tolist())):
-            return super()._choose(state)  # which converts it, or says what is wrong
+            return int(self._greedy(state))  # which converts it, or says what is wrong
         return greedy_action(self._single(state))
 
     def _outputs(self, state: Tensor) -> Tensor:
