@@ -4,12 +4,16 @@ import torch
 from torch.testing import assert_close
 
 from tests.methods.contract import MethodContract, changed
-from torchvfa import Transitions, collect, evaluate
+from torchvfa import Transitions, collect, evaluate, load, save
 from torchvfa.data import Collector
 from torchvfa.methods import AdaptiveQ
 
 
 class TestAdaptiveQ(MethodContract):
+    @pytest.fixture(autouse=True)
+    def _short_fits(self, monkeypatch):
+        monkeypatch.setattr("torchvfa.methods.adaptive.adaptive_q._MAX_FIT_ROUNDS", 4)
+
     def make(self, **options):
         return AdaptiveQ(**{"gamma": 0.9} | options)
 
@@ -50,7 +54,7 @@ def test_a_time_limit_is_not_an_end():
     method.fit(
         Transitions(state=ones, action=0 * ones, reward=ones, next_state=ones, terminated=0 * ones, truncated=ones)
     )
-    assert method([1.0]).item() == pytest.approx(10, rel=0.02)
+    assert method([1.0]).item() == pytest.approx(10)
 
 
 def test_the_units_of_observations_do_not_matter():
@@ -69,3 +73,14 @@ def test_memory_and_capacity_are_kept_to():
 
 def test_it_learns_to_swing_up_an_acrobot():
     assert evaluate(learn("Acrobot-v1", 7000), "Acrobot-v1", episodes=10).median() > -120  # random play gets −500
+
+
+def test_it_searches_for_a_reward_that_random_play_does_not_find(tmp_path):
+    env = gym.wrappers.TransformReward(gym.make("MountainCar-v0"), lambda reward: 0.0)
+    method = learn(env, 3000)
+    assert not method(method.remembered.state).any()
+    assert method.remembered.state[:, 0].max() > 0.3  # random actions stay below −0.1
+    save(method, tmp_path / "method.pt")
+    assert torch.equal(
+        load(tmp_path / "method.pt").policy(method.remembered.state), method.policy(method.remembered.state)
+    )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-SHARED_RIDGE, TREND_RIDGE = 0.01, 0.1
+SHARED_RIDGE, TREND_RIDGE = 0.01, 0.05
 _GRAM_ROWS = 1024
 
 

@@ -20,8 +20,7 @@ from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.targets import root_mean_square
 
 _CANDIDATES, _SCORING_ROWS, _GROWTH = 250, 2500, 30
-_SHAPING_STEPS, _ROWS_PER_SHAPING_STEP = 80, 30
-_ONE_STEP_SWEEPS = 3
+_SHAPING_STEPS, _ROWS_PER_SHAPING_STEP = 60, 30
 _UNITS_PER_ROOT_ROW = 2.0
 _WORTH = 4.0  # a unit stays while it explains this many times the mean squared error
 _RANDOM_STEPS, _SHORTEST_ROUND = 1000, 500
@@ -45,7 +44,7 @@ class AdaptiveQ(GaussianNetwork):
         lam: The trace parameter λ, in [0, 1].
         gap: Training widens the gaps between actions by 1/(1 − gap). The values that it returns are not widened.
         shrinkage: How strongly actions are pulled toward their common value, in samples.
-        sweeps: Q(λ) iterations in a round. Three with one-step targets follow, which blur the gaps less.
+        sweeps: Q(λ) iterations in a round.
         capacity: The most units. It also keeps to twice the square root of the number of rows, or 50.
         memory: The most transitions that it keeps. Beyond that it drops stretches of them at random.
         n_actions, seed: As for `Method`. ``n_actions`` is inferred by default.
@@ -57,9 +56,9 @@ class AdaptiveQ(GaussianNetwork):
         self,
         *,
         gamma: float = 0.99,
-        lam: float = 0.85,
+        lam: float = 0.9,
         gap: float = 0.8,
-        shrinkage: float = 6.0,
+        shrinkage: float = 7.0,
         sweeps: int = 8,
         capacity: int = 400,
         memory: int = 60_000,
@@ -171,10 +170,10 @@ class AdaptiveQ(GaussianNetwork):
         units, phi, grams = units.select(kept), phi.index_select(1, kept), grams[:, kept][:, :, kept]
 
         regression = self._regression(grams)
-        for sweep in range(self.sweeps + _ONE_STEP_SWEEPS + 1):
+        for _ in range(self.sweeps + 1):
             weights = regression((returns.taken * target) @ phi[:n])
             q = _outputs(phi, weights)
-            target = returns.targets(q, one_step=sweep >= self.sweeps)
+            target = returns.targets(q)
 
         self.layer.prune(slots)
         grown = self.layer.grow(

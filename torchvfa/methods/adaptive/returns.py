@@ -39,7 +39,7 @@ class Returns:
         extremes = self._reward / (1 - self._discount).clamp_min(1e-6)
         self._limits = min(float(extremes.min()), 0), max(float(extremes.max()), 0)
 
-    def targets(self, q: Tensor, *, one_step: bool = False) -> Tensor:
+    def targets(self, q: Tensor) -> Tensor:
         """The ``(n,)`` λ-returns of the values ``q`` at ``points``, less a share of each action's shortfall.
 
         Returns follow the data for as long as it takes the action that the target policy is sure to take (Watkins).
@@ -48,11 +48,8 @@ class Returns:
         """
         value = self._value(q)
         shortfall = value[: self.n] - self.chosen(q)
-        next_value = value.clamp(*self._limits)[self._successor]
-        if one_step:
-            return self._reward + self._discount * next_value - self.gap * shortfall
         followed = shortfall == 0 if self._policy is None else self.chosen(self._policy) == 1
-        trace = self._trace * followed.roll(-1)
+        trace, next_value = self._trace * followed.roll(-1), value.clamp(*self._limits)[self._successor]
         returns = lambda_returns(reward=self._reward, discount=self._discount, next_value=next_value, trace=trace)
         return returns - self.gap * shortfall
 

@@ -87,7 +87,9 @@ def shape(
     weights, target = weights.T.float(), target.float()
     d, weight_step = points.shape[1], 0.05 * float(target.std(correction=0))
     momentum = power = centers.new_zeros(len(centers), 2 * d + 1)
-    for step, rows in enumerate(torch.randint(len(points), (steps, min(len(points), SHAPING_ROWS)), generator=generator)):
+    for step, rows in enumerate(
+        torch.randint(len(points), (steps, min(len(points), SHAPING_ROWS)), generator=generator)
+    ):
         slope = descent(Units(centers, sharpness), weights[action[rows]], points[rows], target[rows])
         momentum, power = momentum.lerp(slope, 0.2), power.lerp(slope.square(), 1 / (step + 1))
         move = momentum * power.clamp_min(1e-40).rsqrt_() * (SHAPING_RATE * (1 - step / steps))
