@@ -4,6 +4,7 @@ steps: 60000
 model:
   class_path: torchvfa.training.TrajectoryTD
   init_args:
+    round_episodes: 2
     method:
       class_path: torchvfa.methods.EquiGradientTD
       init_args:

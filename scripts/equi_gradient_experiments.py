@@ -55,8 +55,8 @@ def main_rows() -> Iterator[list[object]]:
 
 
 def step_size_rows() -> Iterator[list[object]]:
-    for step_size in (0.05, 0.1, 0.2, 0.4, 0.6):
-        runs = swing_up(("td_grid_swing_up", f"--model.method.step_size={step_size}"), 150, 2)
+    for step_size in (0.1, 0.2, 0.3, 0.5):
+        runs = swing_up(("td_grid_swing_up", f"--model.method.step_size={step_size}"), 60, 1)
         yield [step_size, *summary([run[-1] for run in runs])[:2], episodes_needed(runs)]
 
 
@@ -89,7 +89,7 @@ def mountain_car_rows() -> Iterator[list[object]]:
 SUMMARY = ["median score", "worst", "median units", "most"]
 SECTIONS = {
     "swing_up": (["config, at 100 episodes", *SUMMARY, f"episodes to {GOOD_SCORE}"], main_rows),
-    "step_sizes": (["grid's step size, at 150 episodes", *SUMMARY[:2], f"episodes to {GOOD_SCORE}"], step_size_rows),
+    "step_sizes": (["grid's step size, at 60 episodes", *SUMMARY[:2], f"episodes to {GOOD_SCORE}"], step_size_rows),
     "long": (["episodes", *SUMMARY], long_rows),
     "comparisons": (["comparison", "variant", *SUMMARY], comparison_rows),
     "mountain_car": (SUMMARY, mountain_car_rows),

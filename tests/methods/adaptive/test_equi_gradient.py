@@ -133,3 +133,19 @@ def test_looking_at_the_values_does_not_change_their_rounding():
     before = method(episode().state[:5])
     method(torch.randn(5000, 2))  # as a picture does, at moments that the clock decides
     assert torch.equal(method(episode().state[:5]), before)
+
+
+def test_lambda_starts_at_one_and_halves_its_distance():
+    annealed, stepped = with_model(lam_halflife=1), with_model()
+    for number, lam in enumerate([1, 0.85, 0.775]):
+        stepped.lam = lam
+        annealed.update(episode(number))
+        stepped.update(episode(number))
+    assert_close(annealed(swing_up().state), stepped(swing_up().state))
+
+
+def test_widened_gaps_are_narrowed_again_in_the_values():
+    state, action = torch.zeros(200), torch.arange(200) % 2
+    method = EquiGradientTD(gamma=0.9)
+    method.fit(Transitions(state=state, action=action, reward=1 + action, next_state=state, terminated=1 + state))
+    assert_close(method([0.0]), torch.tensor([1.0, 2.0]).double(), rtol=0, atol=0.03)

@@ -72,7 +72,6 @@ class AdaptiveQ(GaussianNetwork):
         self.sweeps = check_count("sweeps", sweeps)
         self.memory = check_count("memory", memory)
         self.remembered = Memory()
-        self._widening = 0.0
         self._common_value: float | None = None
 
     @property
@@ -92,11 +91,11 @@ class AdaptiveQ(GaussianNetwork):
         return max(len(self.remembered) // 10, _SHORTEST_ROUND)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"widening": self._widening, "common_value": self._common_value}
+        return super().get_extra_state() | {"common_value": self._common_value}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self._widening, self._common_value = state["widening"], state["common_value"]
+        self._common_value = state["common_value"]
 
     def _infers_actions(self, spaces: Spaces) -> bool:
         return True
@@ -107,10 +106,8 @@ class AdaptiveQ(GaussianNetwork):
         self._common_value = None
 
     def _values(self, state: Tensor) -> Tensor:
-        q = self._outputs(state)
-        if self._common_value is not None:
-            return 0 * q + self._common_value
-        return q.lerp(q.amax(1, keepdim=True), self._widening)
+        q = super()._values(state)
+        return q if self._common_value is None else 0 * q + self._common_value
 
     def _greedy(self, state: Any) -> Tensor:
         return greedy_actions(self._at(self._outputs, state))

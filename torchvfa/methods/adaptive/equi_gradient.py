@@ -75,6 +75,7 @@ class EquiGradientTD(GaussianNetwork):
         capacity: The most units. Beyond it, those that the others can best stand in for are folded into them.
         redundancy: A unit is also folded away if that changes the values by less than this share of their size.
         max_candidates: The most new units that one descent considers.
+        gap: For Q, as for `AdaptiveQ`. It does not apply to the residual gradient.
         replay: For Q, how many of the last 20,000 transitions join each descent. Zero keeps none.
         n_actions, seed: As for `Method`.
     """
@@ -104,6 +105,7 @@ class EquiGradientTD(GaussianNetwork):
         capacity: int = 256,
         redundancy: float = 0.01,
         max_candidates: int = 300,
+        gap: float = 0.8,
         replay: int = 600,
         n_actions: int | None = None,
         seed: int = 0,
@@ -123,6 +125,7 @@ class EquiGradientTD(GaussianNetwork):
         self.symmetry = None if symmetry is None else check_callable("symmetry", symmetry)
         self.redundancy = check_number("redundancy", redundancy, 0, 1)
         self.max_candidates = check_count("max_candidates", max_candidates)
+        self.gap = check_number("gap", gap, 0, 0.99)
         self.replay = check_count("replay", replay, 0)
         self.memory = Memory()
         self.register_fitted("visited")
@@ -214,7 +217,8 @@ class EquiGradientTD(GaussianNetwork):
             backup = Backup.toward(data, greedy, gamma=self.gamma, lam=lam)
         else:
             backup = Backup.of(data, policy, gamma=self.gamma, lam=lam, n_actions=self.n_actions)
-        errors = backup.errors(self._outputs(state), next_values, data.reward)
+        self._widening = self.gap if policy is None and not self.residual_gradient else 0.0
+        errors = backup.errors(self._values(state).view(len(state), -1), next_values, data.reward)
 
         units = self._dictionary(state, backup.action, errors)
         # Columns keep their norms: a unit far from the trajectory must not become attractive.

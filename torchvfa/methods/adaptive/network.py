@@ -32,6 +32,7 @@ class GaussianNetwork(Method):
         super().__init__(gamma=gamma, n_actions=n_actions, model=model, seed=seed)
         self.capacity = check_count("capacity", capacity)
         self.periods = check_periods(periods)
+        self._widening = 0.0  # the outputs' gaps between actions are 1/(1 − this) times those of Q
         self._prepared: tuple[Gaussians, Tensor] | None = None
         self._single: _SingleState | None = None
         self.register_fitted("weights")
@@ -51,8 +52,12 @@ class GaussianNetwork(Method):
             "basis/log10_widths": widths[widths.isfinite()].log10(),
         }
 
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"widening": self._widening}
+
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
+        self._widening = state["widening"]
         self._prepared = self._single = None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +103,8 @@ class GaussianNetwork(Method):
         return gaussians(state) @ weights
 
     def _values(self, state: Tensor) -> Tensor:
-        return self._outputs(state) if self.n_actions else self._outputs(state)[:, 0]
+        outputs = self._outputs(state)
+        return outputs.lerp(outputs.amax(1, keepdim=True), self._widening) if self.n_actions else outputs[:, 0]
 
 
 class _SingleState:
