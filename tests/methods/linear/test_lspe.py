@@ -3,8 +3,9 @@ import torch
 from torch.testing import assert_close
 
 from tests.methods.contract import MethodContract, swing_up, swing_up_features
-from torchvfa import Transitions
+from torchvfa import Transitions, collect
 from torchvfa.methods import LSPE, LSTD, DivergenceError
+from torchvfa.nn import RBFGrid
 
 
 class TestStateValues(MethodContract):
@@ -34,3 +35,12 @@ def test_it_diverges_where_tsitsiklis_and_van_roy_say():
     assert_close(below.weights, direct.weights)
     with pytest.raises(DivergenceError, match="LSTD"):
         LSPE(torch.abs, gamma=0.84).fit(data)  # the threshold is 5/6
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_hundreds_of_features_for_each_action_are_solved_on_several_threads():
+    data, grid = collect("torchvfa/SwingUp-v0", steps=3000, seed=0), RBFGrid([-3.2, -10], [3.2, 10], 16)
+    methods = [kind(grid, gamma=0.5, ridge=0.01, n_actions=3) for kind in (LSPE, LSTD)]
+    for method in methods:
+        method.fit(data, lambda state: state[:, 1] > 0)
+    assert_close(methods[0].weights, methods[1].weights)

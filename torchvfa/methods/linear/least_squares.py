@@ -41,9 +41,12 @@ def ridge_diagonal(ridge: float | None, scales: FeatureScales) -> Tensor:
 
 def ridge_inverse(matrix: Tensor, diagonal: Tensor) -> Inverse:
     """Factor matrix + diag(diagonal), and return a function that solves it for ``(k, m)`` right-hand sides."""
-    unit = (matrix.diagonal(0, -2, -1).abs() + diagonal).rsqrt()[..., None]  # so that pivoting ignores units
-    scaled = (matrix * unit).mul_(unit.mT)
-    scaled.diagonal(0, -2, -1).add_(diagonal * unit[..., 0].square())
+    if matrix.ndim == 3:  # one at a time, because torch's batched LU breaks on a CPU after `set_num_threads`
+        inverses = [ridge_inverse(part, diagonal) for part in matrix]
+        return lambda vectors: torch.stack([inverse(part) for inverse, part in zip(inverses, vectors, strict=True)])
+    unit = (matrix.diagonal().abs() + diagonal).rsqrt()[:, None]  # so that pivoting ignores units
+    scaled = (matrix * unit).mul_(unit.T)
+    scaled.diagonal().add_(diagonal * unit[:, 0].square())
     factors, pivots, _ = torch.linalg.lu_factor_ex(scaled)
     return lambda vectors: unit * torch.linalg.lu_solve(factors, pivots, unit * vectors)
 
