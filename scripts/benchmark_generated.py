@@ -14,9 +14,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import psutil
 import torch
-from scipy.spatial.distance import cdist
-from scipy.special import softmax
-from sklearn.linear_model import lars_path
 from threadpoolctl import threadpool_limits
 from timing import print_table, race
 from torch import Tensor
@@ -127,6 +124,8 @@ def update_rows() -> Iterator[list]:
 
 def lars_regression(x: np.ndarray, y: np.ndarray, ours: SparseRBFRegressor, units: tuple[Tensor, Tensor]) -> None:
     """scikit-learn's path on the same dictionary, down to the same penalty."""
+    from sklearn.linear_model import lars_path  # not at the top, where it would count in every peak of memory
+
     centers, inverse = (part.numpy() for part in units)
     lifted = np.hstack([x * x, x]) @ np.hstack([inverse**2, -2 * centers * inverse**2]).T
     phi = np.exp(-0.5 * (lifted + ((centers * inverse) ** 2).sum(1)))
@@ -136,6 +135,9 @@ def lars_regression(x: np.ndarray, y: np.ndarray, ours: SparseRBFRegressor, unit
 
 def dense_kbrl(data: Transitions, ours: KBRL) -> None:
     """Value iteration on the same kernel in NumPy, to a looser tolerance."""
+    from scipy.spatial.distance import cdist
+    from scipy.special import softmax
+
     state, next_state = ((side * ours.inverse_widths).numpy() for side in (data.state, data.next_state))
     groups = [(data.action == action).numpy() for action in range(3)]
     kernels = [softmax(-0.5 * cdist(next_state, state[rows], "sqeuclidean"), 1) for rows in groups]

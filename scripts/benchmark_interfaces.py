@@ -30,8 +30,8 @@ STEPS = 10_000
 ON_FIXED_DATA = ("--model=torchvfa.training.PolicyIteration", "--model.grow=false", "--trainer.max_steps=50")
 
 
-def compare(work: str, ours: Callable[[], object], against: str, bare: Callable[[], object], **limits: float) -> list:
-    seconds = race({"ours": ours, "bare": bare}, **limits)
+def compare(work: str, ours: Callable[[], object], against: str, bare: Callable[[], object]) -> list:
+    seconds = race({"ours": ours, "bare": bare}, rounds=15)
     return [work, 1e3 * seconds["ours"], against, 1e3 * seconds["bare"], seconds["ours"] / seconds["bare"]]
 
 

@@ -1,5 +1,6 @@
 """Gathering transitions from an environment."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from torchvfa.data.policies import Exploration, Policy, query
 from torchvfa.data.spaces import Spaces
 from torchvfa.data.transitions import Transitions
 from torchvfa.inputs import check_count
+
+_FIELDS = 8  # in a row
 
 
 def collect(
@@ -100,7 +103,7 @@ class Collector:
     ) -> Transitions:
         """Gather ``steps`` rows, or stop sooner once ``episodes`` episodes have ended."""
         driver, totals, ids = self._driver, self._totals, self._ids
-        rows: list[list[tuple[Any, ...]]] = [[] for _ in range(self.copies)]
+        rows: list[list[Any]] = [[] for _ in range(self.copies)]  # flat, as tuples would busy the garbage collector
         choices = self._choices(policy, exploration)
         self.returns, missing, enough = [], steps, episodes or math.inf
         while missing > 0 and len(self.returns) < enough:
@@ -109,7 +112,7 @@ class Collector:
                 if outcome is None:
                     continue
                 if missing > 0:
-                    rows[copy].append((states[copy], actions[copy], chances[copy], ids[copy], *outcome))
+                    rows[copy] += (states[copy], actions[copy], chances[copy], ids[copy]) + outcome  # noqa: RUF005
                     missing -= 1
                 totals[copy] += outcome[1]
                 if outcome[2] or outcome[3]:
@@ -148,10 +151,11 @@ class Collector:
         actions = (cumulative > self._rng.random((self.copies, 1)) * cumulative[:, -1:]).argmax(1)
         return actions.tolist(), answer[np.arange(self.copies), actions].tolist()
 
-    def _assemble(self, rows: list[list[tuple[Any, ...]]]) -> Transitions:
-        columns = zip(*(row for part in rows for row in part), strict=True)
+    def _assemble(self, rows: list[list[Any]]) -> Transitions:
+        fields = list(itertools.chain.from_iterable(rows))
+        columns = (fields[i::_FIELDS] for i in range(_FIELDS))
         state, action, chance, episode, next_state, reward, terminated, truncated = map(np.array, columns)
-        seams = np.cumsum([len(part) for part in rows])[:-1] - 1  # the last row before another copy's rows
+        seams = np.cumsum([len(part) // _FIELDS for part in rows])[:-1] - 1  # the last row before another copy's rows
         truncated[seams] |= ~terminated[seams].astype(bool)
         try:
             return Transitions(

@@ -33,12 +33,17 @@ def env_spaces(env: gym.Env | VectorEnv, grid_points: int | None = None) -> Spac
     return Spaces.from_gymnasium(env.observation_space, env.action_space, grid_points=grid_points)
 
 
+def _all_actions(spaces: Spaces) -> np.ndarray:
+    return np.array([spaces.decode(index) for index in range(spaces.n_actions or 0)])
+
+
 class SingleDriver:
     """Steps one environment with action indices. ``states`` holds its current flat state."""
 
     def __init__(self, env: gym.Env, spaces: Spaces, seed: int | None) -> None:
         self.env, self.spaces = env, spaces
         self._seed = seed
+        self._decode = spaces.decode if spaces.action_grid is not None else _all_actions(spaces).tolist().__getitem__
         self.states = [self._reset()]
 
     def _reset(self) -> np.ndarray:
@@ -50,7 +55,7 @@ class SingleDriver:
 
     def step(self, actions: Sequence[int]) -> Sequence[Outcome | None]:
         """Take one action for each copy. The outcome is None for a copy that only reset."""
-        observation, reward, terminated, truncated, _ = self.env.step(self.spaces.decode(actions[0]))
+        observation, reward, terminated, truncated, _ = self.env.step(self._decode(actions[0]))
         self._actions.append(actions[0])
         state = self.spaces.encode(observation)
         self.states = [self._reset() if terminated or truncated else state]
@@ -82,6 +87,7 @@ class VectorDriver:
         # Sync and async environments write their mode to metadata that instances can share, so ask the instance first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._all_actions = _all_actions(spaces).astype(env.single_action_space.dtype)
         self._resetting = np.zeros(env.num_envs, dtype=bool)
         self.states = self._encode(env.reset(seed=seed)[0])
 
@@ -92,9 +98,7 @@ class VectorDriver:
 
     def step(self, actions: Sequence[int]) -> Sequence[Outcome | None]:
         """Take one action for each copy. The outcome is None for a copy that only reset."""
-        space, decoded = self.env.single_action_space, [self.spaces.decode(action) for action in actions]
-        batch = np.array(decoded, dtype=space.dtype)
-        observations, rewards, terminated, truncated, info = self.env.step(batch)
+        observations, rewards, terminated, truncated, info = self.env.step(self._all_actions.take(actions, 0))
         self.states = self._encode(observations)
         reached, ended, skipped = list(self.states), terminated | truncated, self._resetting
         if self._mode is AutoresetMode.NEXT_STEP:

@@ -68,10 +68,15 @@ class Spaces:
     def encode(self, observation: Any) -> np.ndarray:
         """Flatten one observation into a new ``(d,)`` array."""
         if self._nested is None:
-            return np.array(observation).reshape(-1)
-        if isinstance(self._nested, gym.Discrete) and not 0 <= observation - self._nested.start < self._nested.n:
+            state = np.array(observation)
+            return state if state.ndim == 1 else state.reshape(-1)
+        if not isinstance(self._nested, gym.Discrete):
+            return np.asarray(gym.flatten(self._nested, observation))
+        index, state = observation - int(self._nested.start), np.zeros(self.state_size, self._nested.dtype)
+        if not 0 <= index < self.state_size:
             raise ValueError(f"observation must lie in {self._nested}, got {observation}.")
-        return np.asarray(gym.flatten(self._nested, observation))
+        state[index] = 1
+        return state
 
     def decode(self, index: int) -> Any:
         """The action that an environment's ``step`` takes for an action index."""
