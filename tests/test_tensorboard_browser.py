@@ -17,15 +17,15 @@ SCREENSHOTS = Path(__file__).parents[1] / "logs" / "screenshots"
 RUNS = [
     ["--config=eg_td_swing_up"],
     ["--env=CartPole-v1", "--steps=3000"],
-    ["--config=lc_td_noisy_chain"],
+    ["--config=lars_td_noisy_chain"],
     ["--config=kernel_model_two_rooms"],
 ]
 # What each dashboard must draw, and some of the labels on it.
 DASHBOARDS = {
-    "scalars": ("tf-scalar-card canvas", ["policy/return", "value/bellman_error", "basis/n_active", "solver/steps"]),
-    "images": ("tf-image-loader img", ["value/function", "policy/greedy_action", "value/reward_error"]),
+    "scalars": ("tf-scalar-card svg path", ["policy/return", "value/bellman_error", "basis/n_active", "solver/steps"]),
+    "images": ("tf-image-loader img", ["value/function", "greedy_action", "value/reward_error", "solver/path"]),
     "histograms": ("vz-histogram-timeseries svg", ["basis/weights", "value/values"]),
-    "hparams": ("tf-hparams-table-view .tr", ["method.gamma", "policy/return", "EquiGradientTD"]),
+    "hparams": ("tf-hparams-table-view vaadin-grid", ["method.gamma", "policy/return", "EquiGradientTD"]),
 }
 
 
