@@ -4,10 +4,13 @@ from hypothesis import settings
 
 from tests.devices import using
 
-torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.methods.contract")
+
+
+def pytest_collection_finish():
+    torch.set_num_threads(1)  # not sooner, because importing quantecon resets it
 
 
 @pytest.fixture(autouse=True)

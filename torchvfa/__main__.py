@@ -24,6 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     scoring.add_argument("--render", action="store_true", help="show the episodes in a window")
     commands.add_parser("configs", help="list the shipped configs, which `fit --config` takes by name")
     options, rest = parser.parse_known_args(arguments)
+    # Read when torch loads. Threads that spin while they wait make a run ten times slower if a core is busy.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         if options.command == "fit":
             from torchvfa.training.cli import fit  # Lightning takes seconds to import
