@@ -42,6 +42,7 @@ def train(rank, port, folder):
     method, data = cases()[0]
     with pytest.raises(ValueError, match="same data in the same order"):
         fit(PolicyIteration(method, data=data[rank::2]))
+    torch.distributed.destroy_process_group()  # or gloo's threads can abort the exit
 
 
 def test_two_ranks_split_fixed_data_and_get_the_single_process_answer(tmp_path):

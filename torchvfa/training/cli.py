@@ -18,6 +18,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
+from torch import distributed
 
 from torchvfa import storage
 from torchvfa.catalog import find_config
@@ -44,6 +45,8 @@ def fit(arguments: Sequence[str]) -> None:
         except (argparse.ArgumentError, ValueError) as error:
             raise ValueError(_gist(str(error))) from error
         cli.train()
+    if cli.trainer.world_size > 1:
+        distributed.destroy_process_group()  # Lightning leaves gloo's threads running, and they can abort the exit
     loop = cli.model
     if cli.trainer.is_global_zero:
         if loop.env_id and loop.method.can_act:

@@ -49,6 +49,7 @@ def work(rank, folder):
     torch.save({name: shared_values(name, DATA) for name in METHODS}, folder / f"{rank}.pt")
     with pytest.raises(ValueError, match="same data in the same order"):
         shared_values("klstd", DATA[rank::2])
+    dist.destroy_process_group()  # or gloo's threads can abort the exit
 
 
 def test_two_processes_give_the_answer_of_one(tmp_path, monkeypatch):
