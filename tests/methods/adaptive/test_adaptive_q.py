@@ -49,6 +49,16 @@ def test_a_rare_large_reward_counts_by_its_mean():
     assert_close(method(state).mean(0), torch.tensor([1.0, 2.0]).double(), rtol=0, atol=0.15)
 
 
+def test_it_ignores_noise_coordinates_but_not_unpredictable_ones_that_matter():
+    state, action, method = torch.randn(1000, 5), torch.randint(2, (1000,)), AdaptiveQ()
+    best = (state[:, 0] * state[:, 1] > 0).long()
+    reward, ahead = (action == best) + 0.3 * torch.randn(1000), torch.randn(1000, 5)
+    method.fit(Transitions(state=state, action=action, reward=reward, next_state=ahead, terminated=torch.ones(1000)))
+    other_noise = torch.cat([state[:, :2], torch.randn(1000, 3)], 1)
+    assert_close(method(other_noise), method(state))
+    assert (method.policy(state) == best).double().mean() > 0.9
+
+
 def test_a_time_limit_is_not_an_end():
     ones, method = torch.ones(200), AdaptiveQ(gamma=0.9)
     method.fit(

@@ -14,6 +14,7 @@ from torchvfa.methods.adaptive.action_ridge import ActionRidge, action_grams
 from torchvfa.methods.adaptive.memory import Memory
 from torchvfa.methods.adaptive.network import GaussianNetwork
 from torchvfa.methods.adaptive.novelty import NOVELTY_GAMMA, common_value, with_crowding_costs
+from torchvfa.methods.adaptive.relevance import unpredictable, without_noise
 from torchvfa.methods.adaptive.returns import Returns
 from torchvfa.methods.adaptive.units import Units, choose, propose, shape
 from torchvfa.methods.base import Diagnostics
@@ -160,6 +161,8 @@ class AdaptiveQ(GaussianNetwork):
         errors = returns.taken[:, rows] * (target[rows] - _outputs(present, weights))
         candidates = propose(points[rows], errors.sum(0), units, _CANDIDATES, generator)
         units = units.join(candidates.select(choose(candidates.features(points[rows]), present, errors.T, _GROWTH)))
+        suspects = unpredictable(points[rows], points[returns.successor[rows]])
+        units = without_noise(units, suspects, points[rows], returns.taken[:, rows], target[rows], n)
 
         phi = units.features(points)
         grams = action_grams(phi[:n], returns.action, len(returns.taken))

@@ -15,6 +15,7 @@ class Returns:
 
     Attributes:
         points: The standardised states, followed by the successors that are not among them.
+        successor: Each row's next state, as an index into ``points``.
         mean, deviation: What standardised them.
         taken: ``(n_actions, n)``, one for the action taken.
     """
@@ -24,7 +25,7 @@ class Returns:
         self.n, self.action, self.gap, continues = len(data), data.action, gap, data.continues
         states = torch.cat([data.state, data.next_state[~continues]])
         rows = torch.arange(self.n, device=states.device)
-        self._successor = torch.where(continues, rows + 1, self.n - 1 + (~continues).cumsum(0))
+        self.successor = torch.where(continues, rows + 1, self.n - 1 + (~continues).cumsum(0))
         constant = (states == states[0]).all(0)
         self.mean = torch.where(constant, states[0], states.mean(0))
         self.deviation = states.std(0).masked_fill(constant, 1)
@@ -49,7 +50,7 @@ class Returns:
         value = self._value(q)
         shortfall = value[: self.n] - self.chosen(q)
         followed = shortfall == 0 if self._policy is None else self.chosen(self._policy) == 1
-        trace, next_value = self._trace * followed.roll(-1), value.clamp(*self._limits)[self._successor]
+        trace, next_value = self._trace * followed.roll(-1), value.clamp(*self._limits)[self.successor]
         returns = lambda_returns(reward=self._reward, discount=self._discount, next_value=next_value, trace=trace)
         return returns - self.gap * shortfall
 
@@ -57,7 +58,7 @@ class Returns:
         """The ``(n,)`` one-step TD errors, with the gaps of ``q`` narrowed again."""
         value = self._value(q)
         own = self.chosen(q).lerp(value[: self.n], self.gap)
-        return td_errors(own, reward=self._reward, discount=self._discount, next_value=value[self._successor])
+        return td_errors(own, reward=self._reward, discount=self._discount, next_value=value[self.successor])
 
     def chosen(self, q: Tensor) -> Tensor:
         """Each row's value for the action that it took."""
