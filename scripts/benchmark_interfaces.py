@@ -8,6 +8,7 @@ import io
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -160,5 +161,6 @@ if __name__ == "__main__":
         "agent": (["default run", *ways, "Lightning's share", "the command line's"], agent_rows),
         "methods": (["config", "method", "rows", *ways], lambda: method_rows(options.sizes, options.configs)),
     }
+    warnings.filterwarnings("ignore", "The data hold no terminal")  # random play on mountain car
     for section in options.sections:
         print_table(sections[section][0], sections[section][1]())

@@ -64,11 +64,10 @@ def lspi(sides: tuple[int, ...] = (4, 8, 16)) -> None:
         vectorised = mushroom_lspi(data, grid, True)
         rivals = {"default": partial(ours, None), "fixed": partial(ours, 1e-6)}
         rivals["vectorised"] = lambda: loops.append(np.diff(vectorised()).mean())
-        if side <= 8:
-            rivals["stock"] = mushroom_lspi(data, grid, False)
+        rivals["stock"] = mushroom_lspi(data, grid, False)
         seconds = race(rivals, rounds=3, budget=2)
         mine = [seconds["default"] / counts[None], seconds["fixed"] / counts[1e-6]]
-        theirs = [seconds.get("stock", np.nan) / ITERATIONS, seconds["vectorised"] / ITERATIONS, min(loops)]
+        theirs = [seconds["stock"] / ITERATIONS, seconds["vectorised"] / ITERATIONS, min(loops)]
         return [side**2, *(1e3 * t for t in mine), *(f"{1e3 * t:,.0f} ({t / mine[0]:.0f}×)" for t in theirs)]
 
     header = ["features", "torchvfa", "with ridge=1e-6", "MushroomRL", "with vectorised features", "its loop alone"]

@@ -1,6 +1,7 @@
 """The ``torchvfa`` command."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -55,8 +56,8 @@ def _evaluate(options: argparse.Namespace) -> None:
         raise ValueError(f"{path} names no environment. Pass one as --env ID.")
     if not options.env and ":" in env_id:  # a file must not choose what gets imported
         raise ValueError(f"{path} was trained on {env_id}. To import that module, pass --env {env_id}.")
-    env: Any = make_env(env_id, **({"render_mode": "human"} if options.render else {}))
-    with env:
+    source: Any = make_env(env_id, render_mode="human") if options.render else contextlib.nullcontext(env_id)
+    with source as env:
         settings = {"episodes": options.episodes, "seed": options.seed, "max_steps": options.max_steps}
         returns = torchvfa.evaluate(storage.restore(contents), env, **settings)
     print(f"Greedy return: {returns.mean():.2f} ± {returns.std(correction=0):.2f} over {len(returns)} episodes")

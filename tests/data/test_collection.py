@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from torchvfa import Exploration, Transitions, collect, evaluate
 from torchvfa.data import Collector
+from torchvfa.methods import AdaptiveQ
 
 CLOCK = spaces.Box(0, 9, (1, 1))
 OBSERVATIONS = {  # the space, how it shows the time, and how to read the time from flat states
@@ -146,3 +147,11 @@ def test_bad_environments_and_policies_are_named():
         collect(Clock(), lambda state: [3], steps=1)
     with pytest.raises(ValueError, match="env returned invalid data: reward"):
         collect(gym.wrappers.TransformReward(Clock(), lambda reward: np.nan), steps=3)
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "Pendulum-v1"])
+def test_episodes_played_side_by_side_match_those_played_in_turn(task):
+    method = AdaptiveQ()
+    method.update(collect(task, steps=300, seed=0))
+    options = {"episodes": 27, "seed": 5, "max_steps": 30}
+    assert torch.equal(evaluate(method, task, **options), evaluate(method.act, gym.make(task), **options))

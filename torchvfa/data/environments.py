@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
@@ -14,11 +15,11 @@ Environment = str | gym.Env | VectorEnv
 Outcome = tuple[np.ndarray, float, bool, bool]  # next state, reward, terminated, truncated
 
 
-def make_env(env: Environment, **options: Any) -> gym.Env | VectorEnv:
+def make_env(env: Environment | EnvSpec, **options: Any) -> gym.Env | VectorEnv:
     """Make an environment from its id, which may be ``module:Name-v0``. An environment is returned as it is."""
     if isinstance(env, gym.Env | VectorEnv):
         return env
-    if not isinstance(env, str):
+    if not isinstance(env, str | EnvSpec):
         raise TypeError(f"env must be an id, a gymnasium.Env or a VectorEnv, got {type(env).__name__}.")
     try:
         return gym.make(env, **options)

@@ -1,26 +1,32 @@
 """Scoring an agent by running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
 
 from torchvfa.data.environments import make_env
 from torchvfa.inputs import check_count
 
 EPISODE_CAP = 10_000
+_MOST_COPIES = 25
+_CHEAP_TO_COPY = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "gymnasium.envs.box2d", "torchvfa.")
 
 
 def evaluate(
-    agent: Any, env: str | gym.Env, *, episodes: int = 20, seed: int = 0, max_steps: int | None = None
+    agent: Any, env: str | EnvSpec | gym.Env, *, episodes: int = 20, seed: int = 0, max_steps: int | None = None
 ) -> Tensor:
     """The undiscounted return of each of ``episodes`` greedy episodes, of which the i-th is reset with ``seed + i``.
 
     Args:
         agent: A method, or a function from one observation to an action.
-        env: An id or a single environment.
+        env: An id, a spec or a single environment. A method plays several episodes at once, which is faster, when given
+            the id or spec of one of torchvfa's or Gymnasium's small tasks.
         episodes, seed: How many episodes to run, and from which starts.
         max_steps: Where an episode is cut: by default at the time limit, or after 10,000 steps if there is none.
     """
@@ -28,23 +34,49 @@ def evaluate(
     made = make_env(env)
     if not isinstance(made, gym.Env):
         raise TypeError("env must be an id or a single environment, got a vector environment.")
-    try:
-        if hasattr(agent, "check_env"):
-            agent.check_env(made)
-        limit = (made.spec and made.spec.max_episode_steps) or EPISODE_CAP
-        limit = limit if max_steps is None else check_count("max_steps", max_steps)
-        act = getattr(agent, "act", agent)
-        return torch.tensor([_play(act, made, seed + i, limit) for i in range(episodes)], dtype=torch.float64)
-    finally:
+    with ExitStack() as stack:
+        copies, spec, is_method = [made], made.spec, hasattr(agent, "check_env")
         if made is not env:
-            made.close()
+            stack.enter_context(made)
+        if is_method:
+            agent.check_env(made)
+        limit = (spec and spec.max_episode_steps) or EPISODE_CAP
+        limit = limit if max_steps is None else check_count("max_steps", max_steps)
+        if is_method and made is not env and spec and not made.render_mode and _is_cheap(spec):
+            copies += [stack.enter_context(gym.make(spec)) for _ in range(min(episodes, _MOST_COPIES) - 1)]
+        act, seeds = _for_several(agent), range(seed, seed + episodes)
+        groups = (seeds[first : first + len(copies)] for first in range(0, episodes, len(copies)))
+        returns = [total for group in groups for total in _play(act, copies, group, limit)]
+    return torch.tensor(returns, dtype=torch.float64)
 
 
-def _play(act: Callable[[Any], Any], env: gym.Env, seed: int, limit: int) -> float:
-    observation, total = env.reset(seed=seed)[0], 0.0
+def _is_cheap(spec: EnvSpec) -> bool:
+    return isinstance(spec.entry_point, str) and spec.entry_point.startswith(_CHEAP_TO_COPY)
+
+
+def _for_several(agent: Any) -> Callable[[list[Any]], list[Any]]:
+    act_once = getattr(agent, "act", agent)
+
+    def act(observations: list[Any]) -> list[Any]:
+        if len(observations) == 1:
+            return [act_once(observations[0])]
+        states = np.array([agent.spaces.encode(observation) for observation in observations])
+        return [agent.spaces.decode(index) for index in agent.policy(states).tolist()]
+
+    return act
+
+
+def _play(
+    act: Callable[[list[Any]], list[Any]], copies: list[gym.Env], seeds: Sequence[int], limit: int
+) -> list[float]:
+    """The return of an episode from each seed, played side by side."""
+    playing, totals = {i: copies[i].reset(seed=seed)[0] for i, seed in enumerate(seeds)}, [0.0] * len(seeds)
     for _ in range(limit):
-        observation, reward, terminated, truncated, _ = env.step(act(observation))
-        total += float(reward)
-        if terminated or truncated:
+        for i, action in zip(list(playing), act(list(playing.values())), strict=True):
+            playing[i], reward, terminated, truncated, _ = copies[i].step(action)
+            totals[i] += float(reward)
+            if terminated or truncated:
+                del playing[i]
+        if not playing:
             break
-    return total
+    return totals

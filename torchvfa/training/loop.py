@@ -1,7 +1,6 @@
 """What the Lightning loops share: rounds, collection, logging and checkpoints."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
@@ -111,8 +110,7 @@ class Loop(Part, pl.LightningModule):
     def greedy_return(self, episodes: int = 20) -> float:
         """The greedy policy's mean return, in a fresh copy of the environment."""
         spec = self.env.spec if isinstance(self.env, gym.Env) else None
-        with closing(gym.make(spec or self.env_id or "")) as env:
-            return float(evaluate(self.method, env, episodes=episodes).mean())
+        return float(evaluate(self.method, spec or self.env_id or "", episodes=episodes).mean())
 
     @property
     def exploration(self) -> Exploration:
