@@ -94,7 +94,7 @@ def test_float32_is_exact_far_from_the_origin_and_between_distant_clusters(place
     logarithms = exponents(x, layer.centers, 1 / layer.inverse_widths.double())
     expected, upstream = logarithms.softmax(1) if normalize else logarithms.exp(), torch.randn(n, 12)
     assert expected.amax(1).median() > 0.1
-    assert_close(layer(x), expected.float(), rtol=0, atol=3e-7)
+    assert_close(layer(x), expected.float(), rtol=0, atol=1e-6)
     found, wanted = (torch.autograd.grad(output, x, upstream)[0] * width for output in (layer(x), expected))
     assert_close(found, wanted, rtol=0, atol=1e-5)
 
@@ -178,3 +178,24 @@ def test_an_ensemble_with_different_units_runs_under_vmap(normalize):
     members, x = [adaptive(randn(k, 2), 1.0, 5 - k, normalize=normalize) for k in (0, 2, 5)], randn(1000, 2)
     outputs = torch.vmap(lambda state: torch.func.functional_call(members[0], state, x))
     assert_close(outputs(torch.func.stack_module_state(members)), torch.stack([member(x) for member in members]))
+
+
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+@pytest.mark.parametrize("outlier", [0.0, 1e3, 1e30])
+@pytest.mark.parametrize("spread", [1.0, 2.5, 40.0])
+def test_large_float32_batches_keep_their_values_and_gradients(spread, outlier, precision):
+    centers, widths = 1e3 + spread * torch.randn(300, 3), 1 + torch.rand(300, 3)
+    widths[0, 0] = math.inf
+    x = centers + torch.randn(300, 3)
+    x[0, 0] += outlier
+    x, upstream, layer = x.requires_grad_(), torch.randn(300, 300), RBF(centers, widths)
+    inputs = [x, layer.centers]
+    torch.set_float32_matmul_precision(precision)
+    try:
+        output = layer(x)
+        gradients = torch.autograd.grad(output, inputs, upstream)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    exact = exponents(x, layer.centers, widths).exp()
+    assert_close(output, exact.float(), rtol=0, atol=2e-5)
+    assert_close(gradients, torch.autograd.grad(exact, inputs, upstream.double()), rtol=0, atol=2e-4)

@@ -50,7 +50,10 @@ class RBF(Part, nn.Module):
         return Gaussians(self.centers[slots], self.inverse_widths[slots], self.periods)
 
     def _outputs(self, x: Tensor) -> Tensor:
-        return self._activate(self.gaussians().exponents(x))
+        return self._evaluate(self.gaussians(), x)
+
+    def _evaluate(self, units: Gaussians, x: Tensor) -> Tensor:
+        return self._activate(units.exponents(x)) if self.normalize else units(x, self.centers.dtype)
 
     def _activate(self, exponents: Tensor) -> Tensor:
         if not self.normalize:
@@ -126,12 +129,11 @@ class AdaptiveRBF(RBF):
     def _outputs(self, x: Tensor) -> Tensor:
         slots = true_indices(self.active)
         if torch.compiler.is_compiling() or len(slots) < self.capacity:
-            units = self._activate(self.gaussians(slots).exponents(x))
+            units = self._evaluate(self.gaussians(slots), x)
             return units.new_zeros(x.shape[0], self.capacity).index_copy(1, slots, units)
-        exponents = self.gaussians().exponents(x)
         if is_batched(self.active):
-            return self._activate(exponents.masked_fill(~self.active, -1e300)) * self.active
-        return self._activate(exponents)
+            return self._activate(self.gaussians().exponents(x).masked_fill(~self.active, -1e300)) * self.active
+        return super()._outputs(x)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, capacity={self.capacity}, n_active={self.n_active}"
