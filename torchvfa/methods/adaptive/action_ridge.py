@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchvfa.functional.grams import add_gram
+
 SHARED_RIDGE, TREND_RIDGE = 0.01, 0.05
 _GRAM_ROWS = 1024
 
@@ -12,8 +14,7 @@ def action_grams(phi: Tensor, action: Tensor, n_actions: int) -> Tensor:
     grams = phi.new_zeros(n_actions, phi.shape[1], phi.shape[1], dtype=torch.float64)
     for a, gram in enumerate(grams):
         for rows in (action == a).nonzero()[:, 0].split(_GRAM_ROWS):
-            block = phi.index_select(0, rows).double()  # in float32, repeated states make the sum indefinite
-            gram.addmm_(block.T, block)
+            add_gram(gram, phi.index_select(0, rows).double())  # in float32, repeated states make the sum indefinite
     return grams
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchvfa.functional.grams import add_gram
 from torchvfa.nn.gaussians import Gaussians
 from torchvfa.solvers import System, omp
 
@@ -61,15 +62,12 @@ def choose(candidates: Tensor, present: Tensor, errors: Tensor, count: int) -> T
         candidates, present: The activations of each, a row for each sample.
         errors: ``(n, n_actions)``, zero for the actions that were not taken.
     """
-    candidates, present, errors = candidates.double(), present.double(), errors.double()
-    gram = present.T @ present
-    gram.diagonal().add_(_RIDGE)
-    factor = torch.linalg.cholesky(gram)
-    overlap, explained = (
-        torch.linalg.solve_triangular(factor, present.T @ b, upper=False) for b in (candidates, errors)
-    )
-    rest = candidates.T @ candidates - overlap.T @ overlap
-    system = System((rest + rest.T) / 2, candidates.T @ errors - overlap.T @ explained)
+    columns, k, m = torch.cat([present, candidates, errors], 1).double(), present.shape[1], candidates.shape[1]
+    gram = add_gram(columns.new_zeros(columns.shape[1], columns.shape[1]), columns)
+    gram.diagonal()[:k] += _RIDGE
+    overlap = torch.linalg.solve_triangular(torch.linalg.cholesky(gram[:k, :k]), gram[:k, k:], upper=False)
+    rest = gram[k:, k:] - overlap.T @ overlap
+    system = System((rest[:m, :m] + rest[:m, :m].T) / 2, rest[:m, m:])
     return omp(system, max_features=count, score="projected", ridge=_RIDGE).order
 
 

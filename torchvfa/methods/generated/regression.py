@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchvfa.functional.grams import add_gram
 from torchvfa.inputs import (
     as_matrix,
     as_states,
@@ -56,7 +57,7 @@ class Design:
         total, products = x.new_zeros(k), x.new_zeros(k, k)
         for phi in map(self.units, x.split(_CHUNK_ROWS)):
             total += phi.sum(0)
-            products.addmm_(phi.T, phi)
+            add_gram(products, phi)
         self.means = total / len(x)
         # Columns keep their norms, so a narrow unit has to explain more than a wide one to get in.
         self.covariance = products / len(x) - torch.outer(self.means, self.means)

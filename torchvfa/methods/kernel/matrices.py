@@ -13,16 +13,6 @@ _DIRECT_SIZE = 32
 _MAX_KRYLOV = 256
 
 
-def add_gram(total: Tensor, features: Tensor) -> Tensor:
-    """total += featuresᵀ·features, computing little more than one triangle of it."""
-    for start in range(0, len(total), _BLOCK):
-        end = start + _BLOCK
-        panel = features[:, start:end].mT @ features[:, start:]
-        total[start:end, start:] += panel
-        total[end:, start:end] += panel[:, _BLOCK:].mT
-    return total
-
-
 def regularized(gram: Tensor, noise: Noise) -> Tensor:
     """K + Σ in a new tensor, where Σ is a number times I, a diagonal or a matrix."""
     if isinstance(noise, Tensor) and noise.ndim == 2:

@@ -8,9 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torchvfa.functional.grams import add_gram
 from torchvfa.methods.base import DivergenceError
 from torchvfa.methods.kernel.dictionary import Dictionary
-from torchvfa.methods.kernel.matrices import Noise, Operator, add_gram, regularized, solver, spectral_radius
+from torchvfa.methods.kernel.matrices import Noise, Operator, regularized, solver, spectral_radius
 from torchvfa.methods.kernel.shares import Share
 from torchvfa.methods.kernel.steps import Steps
 

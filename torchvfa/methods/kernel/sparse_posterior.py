@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchvfa.functional.grams import add_gram
 from torchvfa.methods.kernel.dictionary import Dictionary
-from torchvfa.methods.kernel.matrices import add_gram, cholesky, cholesky_solver
+from torchvfa.methods.kernel.matrices import cholesky, cholesky_solver
 from torchvfa.methods.kernel.observations import Observations, Prefix
 from torchvfa.methods.kernel.steps import Steps
 from torchvfa.parts import FittedModule
