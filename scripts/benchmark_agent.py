@@ -123,6 +123,12 @@ def return_rows() -> Iterator[list[object]]:
         yield [task, *(f"{figure:.1f}" for figure in figures), round(median(finals(task, field="units")))]
 
 
+def seed_rows() -> Iterator[list[object]]:
+    for task in TASKS:
+        scores = [default_agent(task, 20_000, seed)[-1].score for seed in range(100, 120)]
+        yield [task, *(f"{figure:.1f}" for figure in np.percentile(scores, [50, 10, 0]))]
+
+
 def rival_rows() -> Iterator[list[object]]:
     for task in TASKS:
         zoo, seconds = zoo_curve(task)[-1], median(finals(task, field="seconds"))
@@ -173,6 +179,7 @@ OTHER_TASKS = dict.fromkeys(
 SPREAD = ["task", "steps", "median", "worst", "best", "CPU s"]
 SECTIONS = {
     "returns": (["task", "at 10,000 steps", "at 20,000", "worst seed at 20,000", "units"], return_rows),
+    "seeds": (["task, over 20 more seeds", "median", "tenth percentile", "worst"], seed_rows),
     "rivals": (["task", "Zoo's return", "its steps", "its CPU s", "our CPU s", "ratio"], rival_rows),
     "curves": (["task", "SARSA(λ) at 50,000 steps"], curve_rows),
     "robustness": (["task", "plain", "4 noise coordinates", "other units"], robustness_rows),

@@ -7,6 +7,7 @@ from tests.methods.contract import MethodContract, changed
 from torchvfa import Transitions, collect, evaluate, load, save
 from torchvfa.data import Collector
 from torchvfa.methods import AdaptiveQ
+from torchvfa.methods.adaptive.returns import Returns
 
 
 class TestAdaptiveQ(MethodContract):
@@ -57,6 +58,13 @@ def test_it_ignores_noise_coordinates_but_not_unpredictable_ones_that_matter():
     other_noise = torch.cat([state[:, :2], torch.randn(1000, 3)], 1)
     assert_close(method(other_noise), method(state))
     assert (method.policy(state) == best).double().mean() > 0.9
+
+
+def test_an_overrated_action_moves_no_target_further_than_the_rewards_allow():
+    state = torch.arange(2.0)
+    data = Transitions(state=state, action=[0, 1], reward=[-1.0, -1.0], next_state=state + 9, terminated=[0, 0])
+    q = torch.tensor([[-5.0, 1e6, 0, 0], [1e6, -5.0, 0, 0]])  # no return exceeds 0, so each shortfall is 5 at most
+    assert_close(Returns(data, None, gamma=0.9, lam=0.9, gap=0.8).targets(q), torch.full((2,), -1 - 0.8 * 5))
 
 
 def test_a_time_limit_is_not_an_end():

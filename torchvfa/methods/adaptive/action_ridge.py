@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchvfa.functional.grams import add_gram
 
-SHARED_RIDGE, TREND_RIDGE = 0.01, 0.05
+SHARED_RIDGE, TREND_RIDGE = 0.01, 1.5
 _GRAM_ROWS = 1024
 
 

@@ -47,12 +47,12 @@ class Returns:
         The subtraction widens the gaps between actions by 1/(1 − gap), so that errors flip fewer of them (Bellemare
         et al., 2016).
         """
-        value = self._value(q)
-        shortfall = value[: self.n] - self.chosen(q)
-        followed = shortfall == 0 if self._policy is None else self.chosen(self._policy) == 1
-        trace, next_value = self._trace * followed.roll(-1), value.clamp(*self._limits)[self.successor]
+        value, own = self._value(q), self.chosen(q)
+        followed = own == value[: self.n] if self._policy is None else self.chosen(self._policy) == 1
+        value = value.clamp(*self._limits)  # in the shortfall too, or an overrated action and its rival drift apart
+        trace, next_value = self._trace * followed.roll(-1), value[self.successor]
         returns = lambda_returns(reward=self._reward, discount=self._discount, next_value=next_value, trace=trace)
-        return returns - self.gap * shortfall
+        return returns - self.gap * (value[: self.n] - own).clamp_min(0)
 
     def errors(self, q: Tensor) -> Tensor:
         """The ``(n,)`` one-step TD errors, with the gaps of ``q`` narrowed again."""
