@@ -57,6 +57,25 @@ def test_a_config_saved_on_windows_gives_the_same_run(tmp_path):
     assert torch.equal(typed.weights, run(tmp_path / "b", *SWING_UP, "--steps", 80).weights)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("(?s).*", "", "typed.yaml, which is empty"),
+        ("torchvfa.nn.RBFGrid", "", "features needs a class_path"),
+        ("class_path: torchvfa.nn.RBFGrid", "", "features needs a class_path"),
+    ],
+)
+def test_a_config_with_a_gap_says_what_is_missing(old, new, cause, tmp_path):
+    (tmp_path / "typed.yaml").write_text(re.sub(old, new, find_config("brm_swing_up").read_text()))
+    assert cause in error_of("fit", "--config", tmp_path / "typed.yaml", "--logdir", tmp_path)
+
+
+def test_a_config_finds_the_files_beside_it(tmp_path):
+    (tmp_path / "loop.yaml").write_text("class_path: TrajectoryTD\ninit_args: {method: torchvfa.methods.AdaptiveQ}")
+    (tmp_path / "run.yaml").write_text("env: CartPole-v1\nsteps: 30\nmodel: loop.yaml")
+    assert len(run(tmp_path / "logs", "fit", "--config", tmp_path / "run.yaml").remembered) == 30
+
+
 @pytest.mark.parametrize("override", [["--model.method.symmetry=null"], ["--model.init_args.method.symmetry", "null"]])
 def test_null_clears_one_option_of_a_config_and_keeps_the_rest(override, tmp_path):
     method = run(tmp_path, *SWING_UP, *override, "--steps", 40)

@@ -111,7 +111,8 @@ def _float32_pays(x: Tensor, centers: Tensor) -> bool:
     """Whether a float32 product is worth checking for, and would run at its full precision."""
     if torch.compiler.is_compiling() or len(x) * len(centers) < _LARGE or not x.is_cpu:
         return False
-    return not torch.is_autocast_enabled("cpu") and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return precision in ("none", "ieee") and not torch.is_autocast_enabled("cpu")
 
 
 def _fits_float32(powers: Tensor, coefficients: Tensor) -> bool:

@@ -30,6 +30,7 @@ from torchvfa.training.resuming import saved_config
 DEFAULT_STEPS = 20_000
 _REPORTED_EPISODES = 20
 _PARSER_NOISE = "Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Problem with given class"
+_NO_CLASS = "class_path='typing.Any'|'NoneType' is not iterable"
 _HARMLESS = ".*(LeafSpec|LightningCLI's args parameter|available but not used|Starting from v1.9.0)"
 
 
@@ -74,6 +75,7 @@ class FitCLI(LightningCLI):
             subclass_mode_model=True,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
+            parser_class=_Parser,
             parser_kwargs={"prog": "torchvfa fit", "description": "Train a method.", "exit_on_error": False},
         )
 
@@ -160,11 +162,24 @@ class FitCLI(LightningCLI):
         """``--seed`` stands in for ``--seed_everything``."""
 
 
+class _Parser(LightningArgumentParser):
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Read a config as UTF-8, whatever the system's own encoding."""
+        file = Path(path).absolute()
+        text = file.read_text(encoding="utf-8-sig")
+        if not text.strip():
+            raise ValueError(f"config must set some options, got {path}, which is empty.")
+        with contextlib.chdir(file.parent):  # for the files that it names
+            return self.parse_string(text, str(file), *args, **kwargs)
+
+
 def _gist(message: str) -> str:
     """The option and the cause, out of the parser's account of every type that it tried."""
     keys = re.findall(r'Parser key "([^"]+)"', message)
     lines = (re.sub(r'Parser key "[^"]+":', "", line).strip(" -") for line in message.splitlines())
     causes = [line for line in lines if line and not re.match(_PARSER_NOISE, line)]
+    if keys and re.search(_NO_CLASS, message):
+        return f"{'.'.join(keys)} needs a class_path, the full name of its class."
     given = re.search(r"Given value: (?!Namespace|NestedArg|\{)(.*)", message)
     return (f"{'.'.join(keys)}: " if keys else "") + " ".join(causes) + (f", got {given[1]}." if given else "")
 

@@ -17,7 +17,7 @@ def test_it_equals_ridge_regression_on_shared_and_padded_features():
 
 
 def test_actions_on_a_grid_share_a_trend_that_reaches_one_never_taken():
-    phi, action, grid = torch.rand(100_000, 3).double(), torch.randint(4, (100_000,)), torch.linspace(2, 6, 5)[:, None]
+    phi, action, grid = torch.rand(4000, 3).double(), torch.randint(4, (4000,)), torch.linspace(2, 6, 5)[:, None]
     truth = torch.randn(3, 1).double() + torch.randn(3, 1).double() * grid.T
     moments = (one_hot(action, 5).T * (phi @ truth).gather(1, action[:, None])[:, 0]) @ phi
-    assert_close(ActionRidge(action_grams(phi, action, 5), 50.0, grid)(moments), truth, rtol=0, atol=0.02)
+    assert_close(ActionRidge(action_grams(phi, action, 5), 5000.0, grid)(moments), truth, rtol=0, atol=0.02)
