@@ -140,7 +140,7 @@ def curve_rows() -> Iterator[list[object]]:
     for task, plots in zip(TASKS, figure.subplots(2, 4).T, strict=True):
         agents = {
             "AdaptiveQ": [default_curve(task, seed) for seed in SEEDS],
-            "Zoo's DQN or SAC": [zoo_curve(task)],
+            "Zoo's DQN or SAC": [zoo_curve(task)[:-1]],
             "SARSA(λ) on tiles": [sarsa_curve(task, seed) for seed in SEEDS[:3]],
         }
         for plot, (x, label) in zip(
@@ -174,7 +174,7 @@ def scaling_rows() -> Iterator[list[object]]:
 
 
 OTHER_TASKS = dict.fromkeys(
-    ("MountainCarContinuous-v0", "FrozenLake-v1", "CliffWalking-v1", "torchvfa/PuddleWorld-v0"), 20_000
+    ("MountainCarContinuous-v0", "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4", "torchvfa/PuddleWorld-v0"), 20_000
 )
 SPREAD = ["task", "steps", "median", "worst", "best", "CPU s"]
 SECTIONS = {

@@ -43,6 +43,11 @@ class Spaces:
         action_space = _describe(actions) | {"points": points}
         return cls(gym.flatdim(observations), points**actions.low.size, observation_space, action_space)
 
+    @property
+    def one_hot(self) -> bool:
+        """Whether observations are Discrete, so that a state is a row of the identity matrix."""
+        return (self.observation_space or {}).get("type") == "Discrete"
+
     def as_dict(self) -> dict[str, Any]:
         """Plain data from which ``Spaces(**record)`` rebuilds this object."""
         return asdict(self)

@@ -8,7 +8,7 @@ from torchvfa.nn.interpolators.points import distinct_rows
 
 def states_recur(data: Transitions) -> bool:
     """Whether the states come from a finite set: by declaration, or because most rows lead to a state left twice."""
-    if (data.spaces.observation_space or {}).get("type") == "Discrete":
+    if data.spaces.one_hot:
         return True
     first, number = distinct_rows(torch.cat([data.state, data.next_state]))
     state, next_state = number.chunk(2)

@@ -36,7 +36,7 @@ def draw(method: Method, visited: Tensor, axes: tuple[int, int] = (0, 1)) -> Ite
 
 
 def _is_one_hot(method: Method) -> bool:
-    return bool(method.spaces and (method.spaces.observation_space or {}).get("type") == "Discrete")
+    return bool(method.spaces and method.spaces.one_hot)
 
 
 def _is_line(method: Method, visited: Tensor) -> bool:

@@ -37,7 +37,7 @@ def test_it_finds_the_values_of_a_stochastic_finite_task():
         ]
         exact = torch.tensor(rows).double()
     method, visited = AdaptiveQ(gamma=0.9), data.state.any(0)
-    method.fit(data)
+    method.fit(Transitions(**data.columns()))  # with no record of the space, so that it uses units and not a table
     assert_close(method(torch.eye(16))[visited].amax(1), exact[visited].amax(1), rtol=0, atol=0.08)
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from torchvfa.methods.adaptive.network import GaussianNetwork
 from torchvfa.methods.adaptive.novelty import NOVELTY_GAMMA, common_value, with_crowding_costs
 from torchvfa.methods.adaptive.relevance import unpredictable, without_noise
 from torchvfa.methods.adaptive.returns import Returns
+from torchvfa.methods.adaptive.table import Table
 from torchvfa.methods.adaptive.units import Units, choose, propose, shape
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.targets import root_mean_square
@@ -27,7 +29,9 @@ _WORTH = 4.0  # a unit stays while it explains this many times the mean squared 
 _RANDOM_STEPS, _SHORTEST_ROUND = 1000, 500
 _LONGEST_HOLD, _SHORTEST_HOLD, _LONG_HOLD_ROWS = 60, 4, 10_000
 _EPSILON, _EPSILON_ROWS = 0.09, 5000
+_EPSILON_PER_UNTRIED = 5.0
 _MAX_FIT_ROUNDS = 30
+MAX_COORDINATES = 4096
 
 
 class AdaptiveQ(GaussianNetwork):
@@ -39,6 +43,8 @@ class AdaptiveQ(GaussianNetwork):
 
     While the data give every policy the same value, as before a sparse reward is found, the network learns the way to
     rarely visited states instead, and the policy breaks its ties by that.
+
+    Discrete observations get a table in place of units, which solves the model that the data imply.
 
     Args:
         gamma: The discount, in [0, 1].
@@ -74,6 +80,7 @@ class AdaptiveQ(GaussianNetwork):
         self.memory = check_count("memory", memory)
         self.remembered = Memory()
         self._common_value: float | None = None
+        self._untried = 0.0
 
     @property
     def exploration(self) -> Exploration:  # type: ignore[override]
@@ -84,19 +91,36 @@ class AdaptiveQ(GaussianNetwork):
         if self._common_value is not None:
             return Exploration(_EPSILON, max_hold=_LONGEST_HOLD)
         hold = max(round(_LONGEST_HOLD * min(_LONG_HOLD_ROWS / rows, 1) ** 2), _SHORTEST_HOLD)
-        return Exploration(_EPSILON * math.sqrt(_EPSILON_ROWS / rows), max_hold=hold)
+        epsilon = max(_EPSILON * math.sqrt(_EPSILON_ROWS / rows), min(_EPSILON_PER_UNTRIED * self._untried, 1))
+        return Exploration(epsilon, max_hold=1 if self._tabular else hold)
 
     @property
     def round_steps(self) -> int:  # type: ignore[override]
-        """A tenth of what is remembered, so that the cost for each step stays level."""
-        return max(len(self.remembered) // 10, _SHORTEST_ROUND)
+        """A tenth of what is remembered, so that the cost for each step stays level. A sixth once that is full."""
+        rows = len(self.remembered)
+        return max(rows // (10 if rows < self.memory else 6), _SHORTEST_ROUND)
+
+    @property
+    def _tabular(self) -> bool:
+        return bool(self.spaces and self.spaces.one_hot and self.n_actions)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"common_value": self._common_value}
+        return super().get_extra_state() | {"common_value": self._common_value, "untried": self._untried}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self._common_value = state["common_value"]
+        self._common_value, self._untried = state["common_value"], state["untried"]
+
+    def bind(self, spaces: Spaces) -> None:
+        if spaces.state_size > MAX_COORDINATES:
+            raise ValueError(
+                f"AdaptiveQ takes states of at most {MAX_COORDINATES:,} coordinates, got {spaces.state_size:,}. "
+                "For images, put torchvfa.nn.AdaptiveRBF on top of an encoder."
+            )
+        super().bind(spaces)
+
+    def histograms(self) -> dict[str, Tensor]:
+        return {"basis/weights": self.weights} if self._tabular else super().histograms()
 
     def _infers_actions(self, spaces: Spaces) -> bool:
         return True
@@ -104,7 +128,15 @@ class AdaptiveQ(GaussianNetwork):
     def _reset(self) -> None:
         super()._reset()
         self.remembered.write(None)
-        self._common_value = None
+        self._common_value, self._untried = None, 0.0
+        if self._tabular:
+            self.weights = self.weights.new_zeros(self._bound().state_size, self.weights.shape[1])
+
+    def _outputs(self, state: Tensor) -> Tensor:
+        return state @ self.weights if self._tabular else super()._outputs(state)
+
+    def _choose(self, state: np.ndarray) -> int:
+        return int(self._greedy(state)) if self._tabular else super()._choose(state)
 
     def _values(self, state: Tensor) -> Tensor:
         q = super()._values(state)
@@ -118,6 +150,8 @@ class AdaptiveQ(GaussianNetwork):
         share = self.memory / sum(map(len, batches))
         for batch in batches:
             self.remembered.add(batch, keep=share, limit=self.memory, generator=self._generator())
+        if self._tabular:
+            return self._tabulate(policy, hopeful=False)
         returns, history = self._returns(policy), []
         for _ in range(_MAX_FIT_ROUNDS):
             history.append(self._round(returns))
@@ -127,19 +161,33 @@ class AdaptiveQ(GaussianNetwork):
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
         self.remembered.add(data, limit=self.memory, generator=self._generator())
-        return self._round(self._returns(policy))
+        return self._tabulate(policy, hopeful=True) if self._tabular else self._round(self._returns(policy))
+
+    def _task(self) -> tuple[Transitions, float]:
+        """The rows and discount to learn from: those remembered, or the search for novelty."""
+        data = self.remembered.read(self._bound())
+        was_searching, self._common_value = self._common_value is not None, common_value(data, self.gamma)
+        if self._common_value is not None:
+            return with_crowding_costs(data, self._generator()), NOVELTY_GAMMA
+        if was_searching:
+            self.weights = torch.zeros_like(self.weights)
+        return data, self.gamma
+
+    def _tabulate(self, policy: Policy | None, *, hopeful: bool) -> Diagnostics:
+        entries = 4 * len(self.remembered) * self._bound().state_size
+        check_memory("A round of AdaptiveQ", entries, "Lower memory.", device=self.device)
+        data, gamma = self._task()
+        table = Table(data, policy, gamma)
+        self.weights, self._untried = table.solve(self.weights.double(), hopeful=hopeful), table.untried()
+        error = root_mean_square(table.errors(self.weights)) if self._common_value is None else 0.0
+        return {"value/bellman_error": error, "basis/n_active": int(table.counts.any(1).sum())}
 
     def _returns(self, policy: Policy | None) -> Returns:
         spaces, rows, k = self._bound(), len(self.remembered), self._size_limit() + _GROWTH
         entries = rows * (2 * k + 4 * spaces.state_size) + 4 * (spaces.n_actions or 1) * (k**2 + rows)
         check_memory("A round of AdaptiveQ", entries, "Lower memory or capacity.", device=self.device)
         self._widening = self.gap if policy is None else 0.0
-        data, gamma = self.remembered.read(spaces), self.gamma
-        was_searching, self._common_value = self._common_value is not None, common_value(data, gamma)
-        if self._common_value is not None:
-            data, gamma = with_crowding_costs(data, self._generator()), NOVELTY_GAMMA
-        elif was_searching:
-            self._set_weights(self.layer.slots, 0 * self.weights[self.layer.slots])
+        data, gamma = self._task()
         return Returns(data, policy, gamma=gamma, lam=self.lam, gap=self._widening)
 
     def _size_limit(self) -> int:

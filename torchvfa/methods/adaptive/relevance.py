@@ -19,7 +19,7 @@ _ALLOWANCE = 2.0  # a centre and a width for each unit, each of which explains 1
 
 def unpredictable(points: Tensor, successors: Tensor) -> Tensor:
     """The indices of the varying coordinates whose next value is correlated with no present one."""
-    before, after = (torch.nn.functional.normalize(side - side.mean(0), dim=0) for side in (points, successors))
+    before, after = (torch.nn.functional.normalize(side - side.mean(0), dim=0).float() for side in (points, successors))
     weak = (before.T @ after).abs().amax(0) < _CHANCE / math.sqrt(len(points))
     return (weak & after.any(0)).nonzero()[:, 0]
 
