@@ -80,7 +80,7 @@ class AdaptiveQ(GaussianNetwork):
         self.memory = check_count("memory", memory)
         self.remembered = Memory()
         self._common_value: float | None = None
-        self._untried = 0.0
+        self._untried, self._seen = 0.0, 0
 
     @property
     def exploration(self) -> Exploration:  # type: ignore[override]
@@ -96,20 +96,20 @@ class AdaptiveQ(GaussianNetwork):
 
     @property
     def round_steps(self) -> int:  # type: ignore[override]
-        """A tenth of what is remembered, so that the cost for each step stays level. A sixth once that is full."""
-        rows = len(self.remembered)
-        return max(rows // (10 if rows < self.memory else 6), _SHORTEST_ROUND)
+        """A tenth of all that it has seen, up to a quarter of its memory, so that a step's cost does not grow."""
+        return max(min(self._seen // 10, self.memory // 4), _SHORTEST_ROUND)
 
     @property
     def _tabular(self) -> bool:
         return bool(self.spaces and self.spaces.one_hot and self.n_actions)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"common_value": self._common_value, "untried": self._untried}
+        progress = {"common_value": self._common_value, "untried": self._untried, "seen": self._seen}
+        return super().get_extra_state() | progress
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self._common_value, self._untried = state["common_value"], state["untried"]
+        self._common_value, self._untried, self._seen = state["common_value"], state["untried"], state["seen"]
 
     def bind(self, spaces: Spaces) -> None:
         if spaces.state_size > MAX_COORDINATES:
@@ -128,7 +128,7 @@ class AdaptiveQ(GaussianNetwork):
     def _reset(self) -> None:
         super()._reset()
         self.remembered.write(None)
-        self._common_value, self._untried = None, 0.0
+        self._common_value, self._untried, self._seen = None, 0.0, 0
         if self._tabular:
             self.weights = self.weights.new_zeros(self._bound().state_size, self.weights.shape[1])
 
@@ -147,7 +147,8 @@ class AdaptiveQ(GaussianNetwork):
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         self._reset()
-        share = self.memory / sum(map(len, batches))
+        self._seen = sum(map(len, batches))
+        share = self.memory / self._seen
         for batch in batches:
             self.remembered.add(batch, keep=share, limit=self.memory, generator=self._generator())
         if self._tabular:
@@ -160,6 +161,7 @@ class AdaptiveQ(GaussianNetwork):
         return history[-1]
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
+        self._seen += len(data)
         self.remembered.add(data, limit=self.memory, generator=self._generator())
         return self._tabulate(policy, hopeful=True) if self._tabular else self._round(self._returns(policy))
 
