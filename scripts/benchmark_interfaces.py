@@ -114,7 +114,8 @@ def agent_rows() -> Iterator[list]:
                 "loop": lambda task=task: fit_loop(TrajectoryTD(AdaptiveQ(), task, steps=20_000, seed=0)),
                 "command": functools.partial(command, "--env", task),
             },
-            rounds=3,
+            rounds=5,
+            budget=20,
         )
         yield [task, *seconds.values(), *(f"{1 - seconds['plain'] / seconds[way]:.0%}" for way in ("loop", "command"))]
 

@@ -33,7 +33,7 @@ class Dashboard(pl.Callback):
         self._drawn_at = -1
 
     def on_train_start(self, trainer: pl.Trainer, loop: Any) -> None:
-        self._pacer = Pacer(0.04, pause=2.0)
+        self._pacer = Pacer(0.04, pause=4.0)
         settings = {"env": loop.env_id, "seed": loop.seed} | dict(_flatten(describe(loop.method), "method"))
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
