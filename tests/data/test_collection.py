@@ -149,9 +149,17 @@ def test_bad_environments_and_policies_are_named():
         collect(gym.wrappers.TransformReward(Clock(), lambda reward: np.nan), steps=3)
 
 
-@pytest.mark.parametrize("task", ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "Pendulum-v1"])
-def test_episodes_played_side_by_side_match_those_played_in_turn(task):
-    method = AdaptiveQ()
+class OffTheGrid(AdaptiveQ):
+    def act(self, observation):
+        return 0.7 * super().act(observation)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"),
+    [*((task, AdaptiveQ) for task in ("CartPole-v1", "FrozenLake-v1", "Blackjack-v1")), ("Pendulum-v1", OffTheGrid)],
+)
+def test_episodes_played_side_by_side_match_those_played_in_turn(task, kind):
+    method = kind()
     method.update(collect(task, steps=300, seed=0))
     options = {"episodes": 27, "seed": 5, "max_steps": 30}
     assert torch.equal(evaluate(method, task, **options), evaluate(method.act, gym.make(task), **options))

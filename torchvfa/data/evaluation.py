@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
@@ -44,7 +43,8 @@ def evaluate(
         limit = limit if max_steps is None else check_count("max_steps", max_steps)
         if is_method and made is not env and spec and not made.render_mode and _is_cheap(spec):
             copies += [stack.enter_context(gym.make(spec)) for _ in range(min(episodes, _MOST_COPIES) - 1)]
-        act, seeds = _for_several(agent), range(seed, seed + episodes)
+        act = agent.act_on_each if is_method else lambda seen: list(map(getattr(agent, "act", agent), seen))
+        seeds = range(seed, seed + episodes)
         groups = (seeds[first : first + len(copies)] for first in range(0, episodes, len(copies)))
         returns = [total for group in groups for total in _play(act, copies, group, limit)]
     return torch.tensor(returns, dtype=torch.float64)
@@ -52,18 +52,6 @@ def evaluate(
 
 def _is_cheap(spec: EnvSpec) -> bool:
     return isinstance(spec.entry_point, str) and spec.entry_point.startswith(_CHEAP_TO_COPY)
-
-
-def _for_several(agent: Any) -> Callable[[list[Any]], list[Any]]:
-    act_once = getattr(agent, "act", agent)
-
-    def act(observations: list[Any]) -> list[Any]:
-        if len(observations) == 1:
-            return [act_once(observations[0])]
-        states = np.array([agent.spaces.encode(observation) for observation in observations])
-        return [agent.spaces.decode(index) for index in agent.policy(states).tolist()]
-
-    return act
 
 
 def _play(

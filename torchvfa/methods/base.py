@@ -99,6 +99,14 @@ class Method(FittedModule):
         spaces = self._bound()
         return spaces.decode(self._choose(spaces.encode(observation)))
 
+    def act_on_each(self, observations: list[Any]) -> list[Any]:
+        """`act` for each of several observations, in one batch unless a subclass acts in its own way."""
+        if len(observations) == 1 or type(self).act is not Method.act:
+            return list(map(self.act, observations))
+        spaces = self._bound()
+        indices = self._greedy(np.array([spaces.encode(observation) for observation in observations]))
+        return [spaces.decode(index) for index in indices.tolist()]
+
     @property
     def policy(self) -> "GreedyPolicy":
         """The greedy policy, as `collect` and `fit` take one. It follows the method as that learns."""
