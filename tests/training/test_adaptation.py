@@ -13,6 +13,7 @@ from torchvfa.adapt import Adapter
 from torchvfa.methods.last_layer import refit_last_layer
 from torchvfa.nn import AdaptiveRBF
 from torchvfa.training.adaptation import AdaptLayer
+from torchvfa.training.ranks import leave_process_group
 
 METHODS = ("fitted_q", "lstd")
 
@@ -108,12 +109,16 @@ def train_one_rank(rank, folder):
     refits = [refitted(share(rank), method) for method in METHODS]
     results = [plain.state_dict(), driven.state_dict(), optimizer.state_dict()["state"], refits]
     torch.save(results, folder / f"{rank}.pt")
-    distributed.destroy_process_group()
+
+
+def run_one_rank(rank, folder):
+    train_one_rank(rank, folder)
+    leave_process_group()
 
 
 def test_two_ranks_stay_in_step_and_use_the_data_of_both(tmp_path):
     torch.multiprocessing.set_forkserver_preload(["torchvfa.training"])  # so that only one process pays for imports
-    torch.multiprocessing.start_processes(train_one_rank, (tmp_path,), nprocs=2, start_method="forkserver")
+    torch.multiprocessing.start_processes(run_one_rank, (tmp_path,), nprocs=2, start_method="forkserver")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first[3], [refitted([share(0), share(1)], method) for method in METHODS])

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from tests.methods.tabular import Chain, one_hot
 from torchvfa.methods import BRM, LSPE, LSTD, policy_iteration
 from torchvfa.training import PolicyIteration
+from torchvfa.training.ranks import leave_process_group
 
 
 def cases():
@@ -42,7 +43,7 @@ def train(rank, port, folder):
     method, data = cases()[0]
     with pytest.raises(ValueError, match="same data in the same order"):
         fit(PolicyIteration(method, data=data[rank::2]))
-    torch.distributed.destroy_process_group()  # or gloo's threads can abort the exit
+    leave_process_group()
 
 
 def test_two_ranks_split_fixed_data_and_get_the_single_process_answer(tmp_path):

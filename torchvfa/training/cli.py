@@ -18,13 +18,13 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
-from torch import distributed
 
 from torchvfa import storage
 from torchvfa.catalog import find_config
 from torchvfa.training.checkpoints import AtomicCheckpointIO, LatestCheckpoint
 from torchvfa.training.loop import Loop
 from torchvfa.training.progress import RoundProgress
+from torchvfa.training.ranks import leave_process_group
 from torchvfa.training.resuming import saved_config
 
 DEFAULT_STEPS = 20_000
@@ -47,7 +47,7 @@ def fit(arguments: Sequence[str]) -> None:
             raise ValueError(_gist(str(error))) from error
         cli.train()
     if cli.trainer.world_size > 1:
-        distributed.destroy_process_group()  # Lightning leaves gloo's threads running, and they can abort the exit
+        leave_process_group()
     loop = cli.model
     if cli.trainer.is_global_zero:
         if loop.env_id and loop.method.can_act:

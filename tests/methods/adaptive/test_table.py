@@ -1,18 +1,18 @@
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.registration import find_highest_version
 from torch.testing import assert_close
 
 from tests.methods.adaptive.test_adaptive_q import learn
 from torchvfa import Transitions, collect, evaluate, load, save
 from torchvfa.methods import LSTD, AdaptiveQ
 
-TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+CLIFF, TAXI = (f"{name}-v{find_highest_version(None, name)}" for name in ("CliffWalking", "Taxi"))
 
 
 def test_it_finds_the_exact_values_along_the_cliff():
-    q = learn("CliffWalking-v1", 10_000, gamma=0.9)(torch.eye(48))
+    q = learn(CLIFF, 10_000, gamma=0.9)(torch.eye(48))
     assert_close(q[24:36].amax(1), -(1 - 0.9 ** torch.arange(12.0, 0, -1).double()) / 0.1)
 
 
@@ -33,7 +33,7 @@ def test_it_evaluates_a_policy_as_lstd_does_on_one_hot_features(device):
 
 
 def test_from_logs_it_takes_no_action_that_they_never_took():
-    data = collect("CliffWalking-v1", lambda state: torch.randint(2, (len(state),)) * 2 + 1, steps=300, seed=0)
+    data = collect(CLIFF, lambda state: torch.randint(2, (len(state),)) * 2 + 1, steps=300, seed=0)
     method = AdaptiveQ()
     method.fit(data)
     assert (method.policy(data.state) == 3).all()  # the only other one falls off the cliff
