@@ -50,21 +50,25 @@ class Gaussians:
 
     def __call__(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """The ``(n, k)`` activations at ``(n, d)`` points."""
-        if dtype == torch.float32 and _float32_pays(x, self._centers):
-            powers, expansion = self._powers(self._embed(x))
-            if _fits_float32(powers.detach(), expansion.coefficients.detach()):
-                exponents = powers.float() @ expansion.coefficients.float()
-                exponents.detach().clamp_(-80, 0)  # unseen by autograd: too small to matter, too large to go subnormal
-                return exponents.exp2_()
-        return activate(self.exponents(x), dtype)
+        if dtype != torch.float32 or not _float32_pays(x, self._centers):
+            return activate(self.exponents(x), dtype)
+        x = self._embed(x)
+        powers, expansion = self._powers(x)
+        if not _fits_float32(powers.detach(), expansion.coefficients.detach()):
+            return activate(self._from_powers(x, powers, expansion), dtype)
+        exponents = powers.float() @ expansion.coefficients.float()
+        exponents.detach().clamp_(-80, 0)  # unseen by autograd: too small to matter, too large to go subnormal
+        return exponents.exp2_()
 
     def exponents(self, x: Tensor) -> Tensor:
         """The base-2 logarithms of the activations, in float64."""
-        x, compiling = self._embed(x), torch.compiler.is_compiling()
-        if not compiling and len(x) * self._centers.numel() <= _SMALL:
+        x = self._embed(x)
+        if not torch.compiler.is_compiling() and len(x) * self._centers.numel() <= _SMALL:
             return _from_differences(x, self._centers, self._rates)
-        powers, (_, coefficients, remote) = self._powers(x)
-        exponents = powers @ coefficients
+        return self._from_powers(x, *self._powers(x))
+
+    def _from_powers(self, x: Tensor, powers: Tensor, expansion: _Expansion) -> Tensor:
+        exponents, remote, compiling = powers @ expansion.coefficients, expansion.remote, torch.compiler.is_compiling()
         if compiling or len(remote):
             step = x.shape[1] if compiling else 1  # a coordinate at a time saves memory, as a compiler does by itself
             parts = (tensor.split(step, 1) for tensor in (x, self._centers[remote], self._rates[remote]))
