@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.formats.write import probe
 from torchvfa import load
 from torchvfa.__main__ import main
 from torchvfa.catalog import shipped_configs
@@ -11,8 +12,7 @@ def test_a_config_trains_and_resumes_to_the_same_values(config, tmp_path, capsys
     def run(name, rounds, *arguments):
         folder = tmp_path / name
         main(["fit", *arguments, f"--trainer.max_steps={rounds}", f"--logdir={folder}"])
-        method = load(folder)
-        return method(torch.linspace(0, 1, 5)[:, None].expand(-1, method.spaces.state_size))
+        return probe(load(folder))
 
     brief = [f"--config={config}", "--model.round_steps=90"]
     whole = run("whole", 2, *brief)
