@@ -20,7 +20,23 @@ from torch import Tensor
 
 from torchvfa import Transitions
 from torchvfa.envs import collect_uniform
-from torchvfa.methods import BEBF, CBEBF, KBRL, LSTD, TD, InterpolatedQ, Method, SparseRBFRegressor, ValuePursuit
+from torchvfa.methods import (
+    BEBF,
+    CBEBF,
+    GPSARSA,
+    GTD2,
+    KBRL,
+    LSTD,
+    SARSA,
+    TD,
+    TDC,
+    AdaptiveQ,
+    EquiGradientTD,
+    InterpolatedQ,
+    Method,
+    SparseRBFRegressor,
+    ValuePursuit,
+)
 from torchvfa.nn import Multilinear, RandomProjection, TileCoding
 
 GAMMA, STEP = 0.9, 0.05
@@ -186,6 +202,12 @@ TENFOLD: dict[str, Callable[[Transitions], object]] = {
     "InterpolatedQ.update, streamed": lambda data: InterpolatedQ(gamma=GAMMA).update(in_batches(data)),
     "KBRL": lambda data: KBRL(gamma=GAMMA).fit(data),
     "TD, 97,344 tiles, streamed": lambda data: TD(tiles(38), gamma=GAMMA).fit(in_batches(data)),
+    "SARSA, streamed": lambda data: SARSA(tiles(4), gamma=GAMMA).fit(in_batches(data)),
+    "TDC, streamed": lambda data: TDC(tiles(4), gamma=GAMMA).update(in_batches(data)),
+    "GTD2, streamed": lambda data: GTD2(tiles(4), gamma=GAMMA).update(in_batches(data)),
+    "GPSARSA, streamed": lambda data: GPSARSA(gamma=GAMMA).update(in_batches(data)),
+    "EquiGradientTD, streamed": lambda data: EquiGradientTD(gamma=GAMMA).update(in_batches(data)),
+    "AdaptiveQ": lambda data: AdaptiveQ(gamma=GAMMA).fit(data),
 }
 
 
