@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -10,6 +12,8 @@ pytest.register_assert_rewrite("tests.methods.contract")
 
 
 def pytest_collection_finish():
+    """One thread here and in every child process, since the number of threads changes rounding."""
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     torch.set_num_threads(1)  # not sooner, because importing quantecon resets it
 
 

@@ -93,7 +93,6 @@ def share(rank):
 
 def train_one_rank(rank, folder):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", LOCAL_RANK=str(rank))
-    torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     plain, driven = Regression(), Regression()
     network, optimizer = DistributedDataParallel(plain.network), plain.configure_optimizers()

@@ -159,7 +159,7 @@ def command(*arguments):
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_process_resumes_to_the_same_weights(blow, tmp_path):
-    arguments = command(*SWING_UP, "--steps", 20_000, "--logdir", tmp_path / "stopped")
+    arguments = command(*SWING_UP, "--steps", 200_000, "--logdir", tmp_path / "stopped")
     listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits "ignore"
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         while process.poll() is None and not list(tmp_path.rglob("last.ckpt")):
