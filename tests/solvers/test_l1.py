@@ -159,7 +159,9 @@ def test_the_solution_that_the_path_from_zero_cannot_reach(solve):
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_every_solve_of_policy_iteration_on_mountain_car(warm):
+@pytest.mark.parametrize("halving_from", [0, 10**9])
+def test_every_solve_of_policy_iteration_on_mountain_car(warm, halving_from, monkeypatch):
+    monkeypatch.setattr("torchvfa.solvers.basis._WORTH_HALVING", halving_from)
     task = MountainCar(600, sides=(2, 4, 8))
     x, folded = torch.zeros(task.features.shape[1], dtype=torch.float64), False
     for _ in range(8):

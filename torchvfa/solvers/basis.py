@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchvfa.solvers.derived import Signed
 from torchvfa.solvers.problem import Problem
 
 FREE = -1  # marks a slot with no variable, and indexes a slack whose rate is always zero
+_WORTH_HALVING = 150_000  # entries in the columns
 
 
 class Basis:
@@ -58,7 +60,11 @@ class Basis:
 
     def rates(self, out: Tensor) -> Tensor:
         """How fast each slack changes along the direction."""
-        return torch.mv(self._equations, self.direction, out=out)
+        if self._upper_half is None:
+            return torch.mv(self._equations, self.direction, out=out)
+        half = torch.mv(self._upper_half, self.direction[1:])
+        torch.cat([half, -half], out=out[:-1])
+        return out.addcmul_(self._equations[:, 0], self.direction[0])
 
     def enter(self, variable: int, rate: Tensor) -> int:
         """Hold at zero the slack that fell at ``rate``, and drive its variable instead. Returns the slot."""
@@ -117,3 +123,5 @@ class Basis:
         self.columns, self._equations, self._slack_columns = columns, columns.T, columns[:, :-1]
         self.edges, self._moves, self._effects = edges, edges.T, edges.new_empty(edges.shape[0])
         self._effects_upright = self._effects.unsqueeze(1)
+        halved = isinstance(self._system, Signed) and columns.numel() > _WORTH_HALVING
+        self._upper_half = self._equations[: columns.shape[1] // 2, 1:] if halved else None  # the lower is its negative

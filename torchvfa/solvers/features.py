@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchvfa.inputs import as_matrix, as_tensor
+from torchvfa.products import LARGE, thin_product
 
 _CACHED_ENTRIES = 2**16  # what stays in a core's cache between two operations
 
@@ -39,10 +40,12 @@ class Features:
 
     def correlate(self, signals: Tensor) -> Tensor:
         """``(m, k)``: the mean products of dense ``(m, n)`` signals with every feature."""
-        return (signals / self.n) @ self.rows.T  # several times faster than the transposed product
+        return thin_product(signals / self.n, self._matrix)
 
     def mean_products(self, signal: Tensor) -> Tensor:
-        """``(k,)``: `correlate` for one ``(n,)`` signal, in a single operation."""
+        """``(k,)``: `correlate` for one ``(n,)`` signal, in a single operation if Φ is small."""
+        if self.entries >= LARGE:
+            return self.correlate(signal[None])[0]
         return torch.addmv(self._zero, self._multiplier, signal, beta=0, alpha=1 / self.n)
 
     def squares(self) -> Tensor:

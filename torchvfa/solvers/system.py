@@ -11,6 +11,7 @@ from torchvfa.inputs import as_matrix, as_tensor, as_vector, check_entries, chec
 from torchvfa.solvers.features import Features, as_features, features_of, inner_products
 
 _SKETCH_STRIDE = 14
+_GATHERED = 2**19  # the entries to gather at once, so that they are still in the cache when they are multiplied
 _WHOLE_PASS = 4_000_000  # up to this many entries, reading all features is faster than gathering a few
 
 
@@ -165,9 +166,15 @@ class _Factored(System):
         return self._left.mean_products(self._right.one(feature))
 
     def block(self, rows: Tensor, columns: Tensor) -> Tensor:
-        left = self._left.take(rows)
-        right = left if self.symmetric and rows is columns else self._right.take(columns)
-        return inner_products(right, left).div_(self._left.n).T
+        right = self._right.take(columns)
+        if self.symmetric and rows is columns:
+            block = inner_products(right, right)
+        elif right.is_sparse or rows.shape[0] * self._left.n <= _GATHERED:
+            block = inner_products(right, self._left.take(rows))
+        else:
+            parts = rows.split(max(_GATHERED // self._left.n, 256))
+            block = torch.cat([inner_products(right, self._left.take(part)) for part in parts], 1)
+        return block.div_(self._left.n).T
 
     def restricted(self, index: Tensor) -> System:
         left = features_of(self._left.take(index).t())

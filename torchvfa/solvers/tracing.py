@@ -22,6 +22,7 @@ StopRule = Callable[[Tensor, Tensor], float | None]
 
 _HORIZON = 1024  # the most knots between two checks
 _PROBES = 4  # the knots that a rough check looks at
+_FEW = 32  # the most knots that are cheaper to check exactly than roughly
 _NEARLY = 256  # the most violators at those for which a thorough check follows at once
 _DOUBTS = 1024  # the most variables to recruit because a bound cannot rule them out
 
@@ -108,12 +109,14 @@ class _Route:
         working, ray = self.working, [beyond] if beyond else []
         if len(working) == len(self._cover):
             return True
-        probes = walked[:: -max(len(walked) // _PROBES, 1)] + ray
-        if probes and ((excess := self._excess_at(probes)) > 0).sum() > _NEARLY:
+        unchecked = self.knots[self._certain - 1 :] + ray
+        probes = (ray + walked[:: -max(len(walked) // _PROBES, 1)])[:_PROBES]
+        finishing = self._certain > 1 and len(unchecked) <= _FEW
+        if probes and not finishing and ((excess := self._excess_at(probes)) > 0).sum() > _NEARLY:
             working.recruit(excess)
             self._drop_violated()
             return False
-        doubts = self._bound_on_excess(self.knots[self._certain - 1 :] + ray)
+        doubts = self._bound_on_excess(unchecked)
         recruited = working.recruit(doubts, limit=_DOUBTS)
         if (doubts > 0).sum() <= _DOUBTS:
             self._certain = len(self.knots)
@@ -140,7 +143,7 @@ class _Route:
     def _bound_on_excess(self, knots: list[Knot]) -> Tensor:
         """An upper bound on each outsider's largest excess at these knots. Exact if a sketch leaves many doubts."""
         (levels, support, points), problem = self._tabulate(knots), self._problem
-        if sketch := problem.system.sketch(support, points):
+        if len(knots) > _FEW and (sketch := problem.system.sketch(support, points)):
             mix = torch.column_stack([levels, -sketch[2], sketch[0]])
             terms = torch.cat([self._cover[None], problem.system.norms()[None], sketch[1]])
             lowest = reduce(torch.minimum, ((part @ terms).amin(0) for part in mix.split(32)))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from torchvfa.products import thin_product
 from torchvfa.solvers import System, omp
 
 
@@ -68,7 +69,7 @@ class AtomTable:
 
     def values(self, weights: Tensor, *, successors: bool) -> Tensor:
         """``(n_actions, n)``, from the ``(selected, n_actions)`` weights."""
-        return weights.T @ self._chosen[int(successors), : len(weights)]
+        return thin_product(weights.T, self._chosen[int(successors), : len(weights)])
 
     def regress(self, targets: Tensor) -> Tensor:
         """The weights that fit ``(n,)`` targets: one value for all actions, then each action's difference from it.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchvfa.data import Policy, Transitions
 from torchvfa.functional import greedy_actions
 from torchvfa.methods.targets import Backup
+from torchvfa.products import thin_product
 
 _CHUNK_ENTRIES = 2**19
 _MIN_CHUNK_ROWS = 1024
@@ -83,7 +84,7 @@ class Prediction:
 
     def _apply(self, phi: Tensor) -> Tensor:
         # With the outputs along the slow axis, the product and reductions over them are several times faster.
-        return phi @ self.weights if phi.is_sparse else (self.weights.T @ phi.T).T
+        return phi @ self.weights if phi.is_sparse else thin_product(self.weights.T, phi.T).T
 
 
 def backup_at(backup: Backup, rows: Tensor) -> Backup:
