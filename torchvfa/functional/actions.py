@@ -6,10 +6,15 @@ from torch import Tensor
 TIE = 1e-12
 
 
+def best_actions(values: Tensor) -> Tensor:
+    """Which of ``(..., n_actions)`` values are the highest, up to rounding."""
+    best = values.amax(-1, keepdim=True)
+    return values >= best - TIE * best.abs()
+
+
 def greedy_actions(values: Tensor) -> Tensor:
     """The best action for ``(..., n_actions)`` values. Ties, up to rounding, go to the first."""
-    best = values.amax(-1, keepdim=True)
-    return (values >= best - TIE * best.abs()).to(torch.uint8).argmax(-1)
+    return best_actions(values).to(torch.uint8).argmax(-1)
 
 
 def greedy_action(values: list[float]) -> int:

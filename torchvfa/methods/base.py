@@ -113,6 +113,11 @@ class Method(FittedModule):
         return GreedyPolicy(self)
 
     @property
+    def exploring_policy(self) -> Policy:
+        """What loops follow for a round, between the random actions of ``exploration``. By default it is `policy`."""
+        return self.policy
+
+    @property
     def can_act(self) -> bool:
         """Whether the method has action values: it learns Q, or has a model."""
         return self.n_actions is not None or self.model is not None

@@ -89,7 +89,7 @@ class Loop(Part, pl.LightningModule):
         collector, world = self._collector, self.trainer.world_size
         steps = steps if self.steps is None else min(steps, self.steps - self.env_steps)
         share = len(range(self.global_rank, steps, world))
-        policy = self.method.policy if self.method.can_act else None
+        policy = self.method.exploring_policy if self.method.can_act else None
         exploration = self.exploration if policy else None
         if exploration and self.env_steps == 0 and self.method.n_actions:  # Q knows nothing yet
             exploration = Exploration(1.0, max_hold=exploration.max_hold)

@@ -23,7 +23,8 @@ def learn(env, steps, **options):
     method, collector = AdaptiveQ(**options), Collector(env, seed=0)
     method.bind(collector.spaces)
     while collector.steps < steps:
-        method.update(collector.collect(method.policy, steps=method.round_steps, exploration=method.exploration))
+        policy, exploration = method.exploring_policy, method.exploration
+        method.update(collector.collect(policy, steps=method.round_steps, exploration=exploration))
     return method
 
 

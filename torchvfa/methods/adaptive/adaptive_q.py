@@ -29,7 +29,6 @@ _WORTH = 4.0  # a unit stays while it explains this many times the mean squared 
 _RANDOM_STEPS, _SHORTEST_ROUND = 1000, 500
 _LONGEST_HOLD, _SHORTEST_HOLD, _LONG_HOLD_ROWS = 60, 4, 10_000
 _EPSILON, _EPSILON_ROWS = 0.09, 5000
-_EPSILON_PER_UNTRIED = 5.0
 _MAX_FIT_ROUNDS = 30
 MAX_COORDINATES = 4096
 
@@ -44,7 +43,7 @@ class AdaptiveQ(GaussianNetwork):
     While the data give every policy the same value, as before a sparse reward is found, the network learns the way to
     rarely visited states instead, and the policy breaks its ties by that.
 
-    Discrete observations get a table in place of units, which solves the model that the data imply.
+    Discrete observations get a `Table` in place of units and memory, which solves the model that the data imply.
 
     Args:
         gamma: The discount, in [0, 1].
@@ -79,37 +78,38 @@ class AdaptiveQ(GaussianNetwork):
         self.sweeps = check_count("sweeps", sweeps)
         self.memory = check_count("memory", memory)
         self.remembered = Memory()
+        self.table: Table | None = None
         self._common_value: float | None = None
-        self._untried, self._seen = 0.0, 0
+        self._seen = 0
 
     @property
     def exploration(self) -> Exploration:  # type: ignore[override]
         """Random at first. Once rewards tell actions apart, random actions grow rarer and shorter with experience."""
+        if self.table:
+            return Exploration(0.0)  # its exploring policy needs no help
         rows = len(self.remembered)
         if rows < _RANDOM_STEPS:
             return Exploration(1.0, max_hold=_LONGEST_HOLD)
         if self._common_value is not None:
             return Exploration(_EPSILON, max_hold=_LONGEST_HOLD)
         hold = max(round(_LONGEST_HOLD * min(_LONG_HOLD_ROWS / rows, 1) ** 2), _SHORTEST_HOLD)
-        epsilon = max(_EPSILON * math.sqrt(_EPSILON_ROWS / rows), min(_EPSILON_PER_UNTRIED * self._untried, 1))
-        return Exploration(epsilon, max_hold=1 if self._tabular else hold)
+        return Exploration(_EPSILON * math.sqrt(_EPSILON_ROWS / rows), max_hold=hold)
+
+    @property
+    def exploring_policy(self) -> Policy:
+        return self.table.exploring_policy() if self.table else self.policy
 
     @property
     def round_steps(self) -> int:  # type: ignore[override]
-        """A tenth of all that it has seen, up to a quarter of its memory, so that a step's cost does not grow."""
+        """A tenth of what the network has seen, up to a quarter of its memory, so that a step's cost does not grow."""
         return max(min(self._seen // 10, self.memory // 4), _SHORTEST_ROUND)
 
-    @property
-    def _tabular(self) -> bool:
-        return bool(self.spaces and self.spaces.one_hot and self.n_actions)
-
     def get_extra_state(self) -> dict[str, Any]:
-        progress = {"common_value": self._common_value, "untried": self._untried, "seen": self._seen}
-        return super().get_extra_state() | progress
+        return super().get_extra_state() | {"common_value": self._common_value, "seen": self._seen}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self._common_value, self._untried, self._seen = state["common_value"], state["untried"], state["seen"]
+        self._common_value, self._seen = state["common_value"], state["seen"]
 
     def bind(self, spaces: Spaces) -> None:
         if spaces.state_size > MAX_COORDINATES:
@@ -120,23 +120,27 @@ class AdaptiveQ(GaussianNetwork):
         super().bind(spaces)
 
     def histograms(self) -> dict[str, Tensor]:
-        return {"basis/weights": self.weights} if self._tabular else super().histograms()
+        return {"basis/weights": self.table.values} if self.table else super().histograms()
 
     def _infers_actions(self, spaces: Spaces) -> bool:
         return True
 
+    def _build(self, spaces: Spaces) -> None:
+        self.table = Table().to(self.device) if spaces.one_hot else None
+        super()._build(spaces)
+
     def _reset(self) -> None:
         super()._reset()
         self.remembered.write(None)
-        self._common_value, self._untried, self._seen = None, 0.0, 0
-        if self._tabular:
-            self.weights = self.weights.new_zeros(self._bound().state_size, self.weights.shape[1])
+        self._common_value, self._seen = None, 0
+        if self.table:
+            self.table.clear(self._bound().state_size, self.weights.shape[1])
 
     def _outputs(self, state: Tensor) -> Tensor:
-        return state @ self.weights if self._tabular else super()._outputs(state)
+        return state @ self.table.values.double() if self.table else super()._outputs(state)
 
     def _choose(self, state: np.ndarray) -> int:
-        return int(self._greedy(state)) if self._tabular else super()._choose(state)
+        return int(self._greedy(state)) if self.table else super()._choose(state)
 
     def _values(self, state: Tensor) -> Tensor:
         q = super()._values(state)
@@ -147,12 +151,12 @@ class AdaptiveQ(GaussianNetwork):
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         self._reset()
+        if self.table:
+            return self.table.learn(batches, policy, self.gamma)
         self._seen = sum(map(len, batches))
         share = self.memory / self._seen
         for batch in batches:
             self.remembered.add(batch, keep=share, limit=self.memory, generator=self._generator())
-        if self._tabular:
-            return self._tabulate(policy, hopeful=False)
         returns, history = self._returns(policy), []
         for _ in range(_MAX_FIT_ROUNDS):
             history.append(self._round(returns))
@@ -161,9 +165,11 @@ class AdaptiveQ(GaussianNetwork):
         return history[-1]
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
+        if self.table:
+            return self.table.learn([data], policy, self.gamma)
         self._seen += len(data)
         self.remembered.add(data, limit=self.memory, generator=self._generator())
-        return self._tabulate(policy, hopeful=True) if self._tabular else self._round(self._returns(policy))
+        return self._round(self._returns(policy))
 
     def _task(self) -> tuple[Transitions, float]:
         """The rows and discount to learn from: those remembered, or the search for novelty."""
@@ -174,15 +180,6 @@ class AdaptiveQ(GaussianNetwork):
         if was_searching:
             self.weights = torch.zeros_like(self.weights)
         return data, self.gamma
-
-    def _tabulate(self, policy: Policy | None, *, hopeful: bool) -> Diagnostics:
-        entries = 4 * len(self.remembered) * self._bound().state_size
-        check_memory("A round of AdaptiveQ", entries, "Lower memory.", device=self.device)
-        data, gamma = self._task()
-        table = Table(data, policy, gamma)
-        self.weights, self._untried = table.solve(self.weights.double(), hopeful=hopeful), table.untried()
-        error = root_mean_square(table.errors(self.weights)) if self._common_value is None else 0.0
-        return {"value/bellman_error": error, "basis/n_active": int(table.counts.any(1).sum())}
 
     def _returns(self, policy: Policy | None) -> Returns:
         spaces, rows, k = self._bound(), len(self.remembered), self._size_limit() + _GROWTH

@@ -1,57 +1,148 @@
 """What `AdaptiveQ` does with Discrete observations, where no state says anything about another."""
 
+import math
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchvfa.data import Policy, Transitions, action_probabilities
 from torchvfa.functional import td_errors
+from torchvfa.functional.actions import best_actions
+from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.fixed_point import iterate
+from torchvfa.parts import FittedModule
 
 _SWEEPS, _MAX_LEAPS, _TOLERANCE = 10, 300, 1e-10
+_DETOUR_STEPS, _DETOUR_GAMMA, _WORTH_A_DETOUR = 100, 0.97, 0.05
 
 
-class Table:
-    """The finite model that one-hot transitions imply.
+class Table(FittedModule):
+    """The finite model that one-hot transitions imply, and its action values. It keeps totals, not rows.
 
     Attributes:
-        counts: ``(states, n_actions)``: how often each action was taken in each state.
+        values: ``(states, n_actions)``.
+        outcomes: ``(m,)``: a number for each distinct state, action, successor and ending that was seen.
+        totals: ``(2, m)``: how often each was seen, and the sum of its rewards.
     """
 
-    def __init__(self, data: Transitions, policy: Policy | None, gamma: float) -> None:
-        assert data.action is not None and data.spaces.n_actions is not None
-        size, actions = data.spaces.state_size, data.spaces.n_actions
-        self._pair, self._successor = data.state.argmax(1) * actions + data.action, data.next_state.argmax(1)
-        self._reward, self._discount = data.reward, data.discount(gamma)
-        self.counts = self._pair.bincount(minlength=size * actions).view(size, actions)
-        self._policy = None if policy is None else action_probabilities(policy, torch.eye(size).to(data.state), actions)
+    values: Tensor
+    outcomes: Tensor
+    totals: Tensor
 
-    def untried(self) -> float:
-        """The share of actions that were never taken, in the states that were visited."""
-        return float((self.counts[self.counts.any(1)] == 0).double().mean())
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_fitted("values", "totals")
+        self.register_fitted("outcomes", dtype=torch.int64)
 
-    def solve(self, q: Tensor, *, hopeful: bool) -> Tensor:
-        """Value iteration from ``q``. Untried actions are worth zero if ``hopeful``, and else less than any tried."""
-        tried, scale = self.counts > 0, float(self._reward.abs().max())
+    def clear(self, states: int, n_actions: int) -> None:
+        """Forget everything, and take this shape."""
+        self.values, self.totals = self.values.new_zeros(states, n_actions), self.totals.new_zeros(2, 0)
+        self.outcomes = self.outcomes.new_zeros(0)
+
+    def learn(self, batches: Iterable[Transitions], policy: Policy | None, gamma: float) -> Diagnostics:
+        """Count more transitions, then find the values of ``policy``, or else the best."""
+        for batch in batches:
+            self._add(batch)
+        return self._solve(policy, gamma)
+
+    def exploring_policy(self) -> Policy:
+        """Heads for the nearest action that was tried too seldom, and is greedy where none is in reach.
+
+        Too seldom is under the square root of the mean count. So every count grows, yet detours grow ever rarer.
+        """
+        model = _Model(self)
+        usual = float(model.tries.sum()) / max(int(model.tries.count_nonzero()), 1)
+        seldom = model.tries < max(math.sqrt(usual), 1)
+
+        def backup(nearness: Tensor) -> Tensor:
+            return model.mean(_DETOUR_GAMMA * model.goes_on * nearness.amax(1)[model.successor]).masked_fill_(seldom, 1)
+
+        nearness, _ = iterate(backup, seldom.double(), _DETOUR_STEPS, leap=False)
+        best = best_actions(nearness.where(nearness.amax(1, keepdim=True) > _WORTH_A_DETOUR, self.values))
+        return _LeastTried(model.tries.where(best | seldom.any(1, keepdim=True), torch.inf))
+
+    def _add(self, data: Transitions) -> None:
+        assert data.action is not None
+        states, n_actions = self.values.shape
+        pair = _numbers("state", data.state) * n_actions + data.action
+        outcomes = 2 * (pair * states + _numbers("next_state", data.next_state)) + data.terminated
+        self.outcomes, places = torch.cat([self.outcomes, outcomes]).unique(return_inverse=True)
+        rows = torch.cat([self.totals, torch.stack([torch.ones_like(data.reward), data.reward])], 1).double()
+        self.totals = rows.new_zeros(2, len(self.outcomes)).index_add_(1, places, rows)
+
+    def _solve(self, policy: Policy | None, gamma: float) -> Diagnostics:
+        """Value iteration, which takes nothing on trust.
+
+        An untried action is worth a little less than the worst that was tried in its state. In the search for the best
+        policy, a state that was reached but never left is worth as little as the worst that was.
+        """
+        model, q = _Model(self), self.values.double()
+        tried, scale = model.tries > 0, float(model.reward.abs().max()) or 1.0
+        visited, discount = tried.any(1, keepdim=True), gamma * model.goes_on
+        unknown = torch.zeros_like(visited).index_fill_(0, model.successor[discount > 0], policy is None) & ~visited
+        chances = None if policy is None else action_probabilities(policy, torch.eye(len(q)).to(q), q.shape[1])
+
+        def errors(q: Tensor) -> Tensor:
+            value = q.amax(1) if chances is None else (q * chances).sum(1)
+            own, next_value = q.take(model.pair), value[model.successor]
+            return td_errors(own, reward=model.reward, discount=discount, next_value=next_value)
 
         def backup(q: Tensor) -> Tensor:
-            q = q + self._mean(self.errors(q))
-            if hopeful:
-                return q * tried
+            q = q + model.mean(errors(q))
             lowest = q.masked_fill(~tried, torch.inf).amin(1, keepdim=True) - 1e-6 * scale
-            return q.where(tried, lowest.nan_to_num_(posinf=0))
+            worst = q.masked_fill(~tried, -torch.inf).amax(1, keepdim=True).where(visited, torch.inf).min()
+            return q.where(tried, lowest.where(visited, worst * unknown))
 
         for _ in range(_MAX_LEAPS):
             q, change = iterate(backup, q, _SWEEPS, leap=True)
             if change <= _TOLERANCE * scale:
                 break
-        return q
+        self.values = q
+        error = (errors(q).square() @ model.count / model.count.sum()).sqrt()
+        return {"value/bellman_error": float(error), "basis/n_active": int(visited.sum())}
 
-    def errors(self, q: Tensor) -> Tensor:
-        """Each row's TD error."""
-        value = q.amax(1) if self._policy is None else (q * self._policy).sum(1)
-        own, next_value = q.flatten()[self._pair], value[self._successor]
-        return td_errors(own, reward=self._reward, discount=self._discount, next_value=next_value)
 
-    def _mean(self, rows: Tensor) -> Tensor:
-        totals = rows.new_zeros(self.counts.numel()).index_add_(0, self._pair, rows)
-        return totals.view_as(self.counts) / self.counts.clamp_min(1)
+class _LeastTried:
+    """A policy that takes the action with the fewest ``tries``, and adds its own. So no untried action can trap it."""
+
+    def __init__(self, tries: Tensor) -> None:
+        self._tries = tries.tolist()
+
+    def __call__(self, state: Tensor) -> list[int]:
+        return [self.choose(row) for row in state]
+
+    def choose(self, state: Tensor | np.ndarray) -> int:
+        tries = self._tries[state.argmax()]
+        action = tries.index(min(tries))
+        tries[action] += 1
+        return action
+
+
+class _Model:
+    """A table's outcomes, in columns.
+
+    Attributes:
+        pair: Each outcome's state and action, as an index into flattened values.
+        tries: ``(states, n_actions)``: how often each action was taken in each state.
+    """
+
+    def __init__(self, table: Table) -> None:
+        moves, states = table.outcomes // 2, len(table.values)
+        self.pair, self.successor, self.goes_on = moves // states, moves % states, (table.outcomes % 2 == 0).double()
+        self.count, rewards = table.totals.double()
+        self.reward = rewards / self.count
+        self.tries = self.count.new_zeros(table.values.shape).put_(self.pair, self.count, accumulate=True)
+        self._chance = self.count / self.tries.take(self.pair)
+
+    def mean(self, outcomes: Tensor) -> Tensor:
+        """``(states, n_actions)``: the expectation of a number for each outcome."""
+        return torch.zeros_like(self.tries).put_(self.pair, self._chance * outcomes, accumulate=True)
+
+
+def _numbers(name: str, one_hot: Tensor) -> Tensor:
+    peaks, numbers = one_hot.max(1)
+    if not ((peaks == 1).all() and one_hot.count_nonzero() == len(one_hot)):
+        raise ValueError(f"{name} must hold one-hot rows, because the observations are Discrete.")
+    return numbers
