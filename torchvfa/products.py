@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-LARGE = 1_000_000  # the entries of a matrix from which its product is worth reshaping
+LARGE = 2_000_000  # the entries of a matrix from which its product is worth reshaping
 _GROUP = 4
 
 

@@ -59,10 +59,10 @@ def test_every_form_of_a_system_gives_the_same_answer(solve, either_route):
 
 @pytest.mark.usefixtures("_two_threads")
 def test_the_parts_of_a_large_system_are_those_of_its_matrix():
-    left, right, target = torch.randn(2101, 600).double(), torch.randn(2101, 600).double(), torch.randn(2101).double()
-    system, A = System.factored(left, right, target), left.T @ right / 2101
+    left, right, target = torch.randn(3501, 600).double(), torch.randn(3501, 600).double(), torch.randn(3501).double()
+    system, A = System.factored(left, right, target), left.T @ right / 3501
     rows, columns = torch.randperm(600), torch.tensor([9, 3, 599])
-    assert_close(system.vector, target @ left / 2101)
+    assert_close(system.vector, target @ left / 3501)
     assert_close(system.column(7), A[:, 7])
     assert_close(system.columns(columns), A[:, columns])
     assert_close(system.block(rows, columns), A[rows][:, columns])
