@@ -133,6 +133,18 @@ def test_instalments_and_a_restored_collector_go_on_with_the_episode():
     assert_close(joined.columns(), collect("CartPole-v1", policy, steps=100, seed=0).columns())
 
 
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_returns_and_ids_carry_over_between_instalments(mode):
+    collector, returns, parts = Collector(make(mode, actions="Box"), seed=0), [], []
+    for _ in range(12):
+        parts.append(collector.collect(steps=1000, episodes=2))
+        returns += collector.returns
+    data = Transitions.cat(parts, renumber=False)
+    ended = data.episode[data.terminated | (data.next_state[:, 0] == 4)]
+    assert collector.episodes == len(ended) >= 24
+    assert sorted(returns) == sorted(data.reward[data.episode == episode].sum().item() for episode in ended)
+
+
 def test_evaluation_sums_the_rewards_of_seeded_episodes():
     assert evaluate(lambda _: 1, "MountainCar-v0", episodes=2).tolist() == [-200, -200]
     assert evaluate(lambda _: 1, "MountainCar-v0", episodes=1, max_steps=7).tolist() == [-7]

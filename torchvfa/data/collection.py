@@ -1,6 +1,5 @@
 """Gathering transitions from an environment."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,13 +8,11 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from torchvfa.data.environments import Environment, SingleDriver, VectorDriver, env_spaces, make_env
+from torchvfa.data.environments import Environment, PerCopy, SingleDriver, Steps, VectorDriver, env_spaces, make_env
 from torchvfa.data.policies import Exploration, Policy, query
 from torchvfa.data.spaces import Spaces
 from torchvfa.data.transitions import Transitions
 from torchvfa.inputs import check_count
-
-_FIELDS = 8  # in a row
 
 
 def collect(
@@ -102,33 +99,26 @@ class Collector:
         exploration: Exploration | None = None,
     ) -> Transitions:
         """Gather ``steps`` rows, or stop sooner once ``episodes`` episodes have ended."""
-        driver, totals, ids = self._driver, self._totals, self._ids
-        rows: list[list[Any]] = [[] for _ in range(self.copies)]  # flat, as tuples would busy the garbage collector
-        choices = self._choices(policy, exploration)
-        self.returns, missing, enough = [], steps, episodes or math.inf
-        while missing > 0 and len(self.returns) < enough:
-            states, (actions, chances) = driver.states, next(choices)
-            for copy, outcome in enumerate(driver.step(actions)):
-                if outcome is None:
-                    continue
-                if missing > 0:
-                    rows[copy] += (states[copy], actions[copy], chances[copy], ids[copy]) + outcome  # noqa: RUF005
-                    missing -= 1
-                totals[copy] += outcome[1]
-                if outcome[2] or outcome[3]:
-                    self.returns.append(totals[copy])
-                    totals[copy], ids[copy], self._held[copy] = 0.0, max(ids) + 1, []
-        data = self._assemble([part for part in rows if part])
+        log: list[Any] = []
+        step, choices = self._driver.step, self._choices(policy, exploration)
+        missing, unfinished = steps, episodes or math.inf
+        while missing > 0 and unfinished > 0:
+            actions, chances = next(choices)
+            moved, finished = step(actions, chances, log)
+            missing -= moved
+            for copy in finished:
+                self._held[copy], unfinished = [], unfinished - 1
+        taken = Steps.of(log, self.copies)
+        data = self._assemble(taken, self._tally_episodes(taken), steps)
         self.steps, self.episodes = self.steps + len(data), self.episodes + len(self.returns)
         return data
 
-    def _choices(
-        self, policy: Policy | None, exploration: Exploration | None
-    ) -> Iterator[tuple[list[int], list[float]]]:
+    def _choices(self, policy: Policy | None, exploration: Exploration | None) -> Iterator[tuple[PerCopy, PerCopy]]:
         """Each step's actions and their probabilities, which are NaN where unknown."""
-        unknown, uniform = [math.nan] * self.copies, [1 / self._n_actions] * self.copies
+        unknown, uniform = [math.nan] * self.copies, np.full(self.copies, 1 / self._n_actions)
         while policy is None and exploration is None:
-            for actions in self._rng.integers(self._n_actions, size=(256, self.copies)).tolist():
+            draws = self._rng.integers(self._n_actions, size=(256, self.copies))
+            for actions in draws if self.copies > 1 else draws.tolist():
                 yield actions, uniform
         while exploration is None:
             yield self._ask(policy)
@@ -151,12 +141,27 @@ class Collector:
         actions = (cumulative > self._rng.random((self.copies, 1)) * cumulative[:, -1:]).argmax(1)
         return actions.tolist(), answer[np.arange(self.copies), actions].tolist()
 
-    def _assemble(self, rows: list[list[Any]]) -> Transitions:
-        fields = list(itertools.chain.from_iterable(rows))
-        columns = (fields[i::_FIELDS] for i in range(_FIELDS))
-        state, action, chance, episode, next_state, reward, terminated, truncated = map(np.array, columns)
-        seams = np.cumsum([len(part) // _FIELDS for part in rows])[:-1] - 1  # the last row before another copy's rows
-        truncated[seams] |= ~terminated[seams].astype(bool)
+    def _tally_episodes(self, taken: Steps) -> np.ndarray:
+        """Each step's episode id. It also works out ``returns``, and notes the episodes that go on."""
+        ended, first = taken.terminated | taken.truncated, min(self._ids)
+        fresh = (max(self._ids) + ended.cumsum()).reshape(ended.shape) * ended
+        ids = np.maximum.accumulate(np.vstack([self._ids, fresh]))
+        owners, rewards = np.append(self._ids, ids[:-1]), np.append(self._totals, np.where(taken.live, taken.reward, 0))
+        totals = np.bincount(owners - first, rewards, minlength=ids[-1].max() - first + 1)
+        self.returns = totals[ids[:-1][ended] - first].tolist()
+        self._ids, self._totals = ids[-1].tolist(), totals[ids[-1] - first].tolist()
+        return ids[:-1]
+
+    def _assemble(self, taken: Steps, episode: np.ndarray, limit: int) -> Transitions:
+        """The first ``limit`` true transitions, one copy after another."""
+        kept = np.zeros_like(taken.live)
+        kept.put(np.flatnonzero(taken.live)[:limit], True)
+        copy, time = kept.T.nonzero()
+        rows = time * self.copies + copy
+        state, next_state, action, chance, reward, terminated, truncated, _, episode = (
+            column.reshape(-1, *column.shape[2:]).take(rows, 0) for column in (*taken, episode)
+        )
+        truncated[:-1] |= (copy[1:] != copy[:-1]) & ~terminated[:-1]
         try:
             return Transitions(
                 state=state,

@@ -1,7 +1,7 @@
 """Single and vector Gymnasium environments behind one interface that never steps across an episode's end."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +12,28 @@ from gymnasium.vector.utils import iterate
 from torchvfa.data.spaces import Spaces
 
 Environment = str | gym.Env | VectorEnv
-Outcome = tuple[np.ndarray, float, bool, bool]  # next state, reward, terminated, truncated
+PerCopy = Sequence[Any] | np.ndarray
+
+
+class Steps(NamedTuple):
+    """What a driver logs, as ``(steps, copies, ...)`` arrays. A copy that only reset in some step is not ``live``."""
+
+    state: np.ndarray
+    next_state: np.ndarray
+    action: np.ndarray
+    chance: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    live: np.ndarray
+
+    @classmethod
+    def of(cls, log: list[Any], copies: int) -> "Steps":
+        """From the fields of each step in turn. The log is flat, because tuples would busy the garbage collector."""
+        size = len(cls._fields)
+        states = (np.array(log[i::size]).reshape(len(log) // size, copies, -1) for i in range(2))
+        types = (np.int64, np.float64, np.float64, bool, bool, bool)
+        return cls(*states, *(np.array(log[i::size], kind).reshape(-1, copies) for i, kind in enumerate(types, 2)))
 
 
 def make_env(env: Environment | EnvSpec, **options: Any) -> gym.Env | VectorEnv:
@@ -54,13 +75,14 @@ class SingleDriver:
         observation, self._seed = self.env.reset(seed=self._seed)[0], None
         return self.spaces.encode(observation)
 
-    def step(self, actions: Sequence[int]) -> Sequence[Outcome | None]:
-        """Take one action for each copy. The outcome is None for a copy that only reset."""
-        observation, reward, terminated, truncated, _ = self.env.step(self._decode(actions[0]))
-        self._actions.append(actions[0])
-        state = self.spaces.encode(observation)
-        self.states = [self._reset() if terminated or truncated else state]
-        return ((state, float(reward), terminated, truncated),)
+    def step(self, actions: PerCopy, chances: PerCopy, log: list[Any]) -> tuple[int, Sequence[int]]:
+        """Take one action for each copy, and log it for `Steps`. Returns how many copies moved, and which ended."""
+        observation, reward, terminated, truncated, _ = self.env.step(self._decode(action := actions[0]))
+        self._actions.append(action)
+        state, ended = self.spaces.encode(observation), terminated or truncated
+        log += self.states[0], state, action, chances[0], float(reward), terminated, truncated, True
+        self.states = [self._reset() if ended else state]
+        return 1, (0,) if ended else ()
 
     def position(self) -> dict[str, Any]:
         """Plain data from which `replay` returns to the present state."""
@@ -76,7 +98,7 @@ class SingleDriver:
             self.env.np_random.bit_generator.state = position["start"]
         self.states = [self._reset()]
         for action in position["actions"]:
-            self.step([action])
+            self.step([action], [1], [])
         return True
 
 
@@ -89,28 +111,29 @@ class VectorDriver:
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self._all_actions = _all_actions(spaces).astype(env.single_action_space.dtype)
-        self._resetting = np.zeros(env.num_envs, dtype=bool)
+        self._live = np.ones(env.num_envs, dtype=bool)
         self.states = self._encode(env.reset(seed=seed)[0])
 
-    def _encode(self, observations: Any) -> list[np.ndarray]:
+    def _encode(self, observations: Any) -> np.ndarray:
         if isinstance(self.env.single_observation_space, gym.spaces.Box):
-            return list(np.array(observations).reshape(self.env.num_envs, -1))
-        return [self.spaces.encode(observation) for observation in iterate(self.env.observation_space, observations)]
+            return np.array(observations).reshape(self.env.num_envs, -1)
+        return np.array(list(map(self.spaces.encode, iterate(self.env.observation_space, observations))))
 
-    def step(self, actions: Sequence[int]) -> Sequence[Outcome | None]:
-        """Take one action for each copy. The outcome is None for a copy that only reset."""
+    def step(self, actions: PerCopy, chances: PerCopy, log: list[Any]) -> tuple[int, Sequence[int]]:
+        """As for one environment."""
         observations, rewards, terminated, truncated, info = self.env.step(self._all_actions.take(actions, 0))
-        self.states = self._encode(observations)
-        reached, ended, skipped = list(self.states), terminated | truncated, self._resetting
+        before, live, ended = self.states, self._live, np.logical_or(terminated, truncated)
+        self.states = reached = self._encode(observations)
+        finished = ended.nonzero()[0].tolist()
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._resetting = ended
-        elif self._mode is AutoresetMode.SAME_STEP:
-            for copy in np.flatnonzero(ended):
-                reached[copy] = self.spaces.encode(info["final_obs"][copy])
-        elif ended.any():
+            self._live = ~ended
+        elif finished and self._mode is AutoresetMode.SAME_STEP:
+            reached = reached.copy()
+            reached[finished] = [self.spaces.encode(info["final_obs"][copy]) for copy in finished]
+        elif finished:
             self.states = self._encode(self.env.reset(options={"reset_mask": ended})[0])
-        outcomes = zip(reached, rewards.tolist(), terminated.tolist(), truncated.tolist(), strict=True)
-        return [None if skip else outcome for skip, outcome in zip(skipped.tolist(), outcomes, strict=True)]
+        log += before, reached, actions, chances, rewards.copy(), terminated.copy(), truncated.copy(), live
+        return int(np.count_nonzero(live)), finished
 
     def position(self) -> dict[str, Any]:
         """Nothing: the copies of a vector environment cannot be replayed one by one."""
