@@ -198,6 +198,7 @@ TENFOLD: dict[str, Callable[[Transitions], object]] = {
     "BEBF": lambda data: BEBF(gamma=GAMMA).fit(data),
     "CBEBF, 97,344 tiles": lambda data: CBEBF(tiles(38), gamma=GAMMA).fit(data),
     "ValuePursuit": lambda data: ValuePursuit(gamma=GAMMA).fit(data),
+    "ValuePursuit, 32 atoms": lambda data: ValuePursuit(gamma=GAMMA, max_atoms=32).fit(data),
     "InterpolatedQ": lambda data: InterpolatedQ(gamma=GAMMA).fit(data),
     "InterpolatedQ.update, streamed": lambda data: InterpolatedQ(gamma=GAMMA).update(in_batches(data)),
     "KBRL": lambda data: KBRL(gamma=GAMMA).fit(data),
@@ -207,6 +208,7 @@ TENFOLD: dict[str, Callable[[Transitions], object]] = {
     "GTD2, streamed": lambda data: GTD2(tiles(4), gamma=GAMMA).update(in_batches(data)),
     "GPSARSA, streamed": lambda data: GPSARSA(gamma=GAMMA).update(in_batches(data)),
     "EquiGradientTD, streamed": lambda data: EquiGradientTD(gamma=GAMMA).update(in_batches(data)),
+    "EquiGradientTD, 32 units": lambda data: EquiGradientTD(gamma=GAMMA, capacity=32).update(in_batches(data)),
     "AdaptiveQ": lambda data: AdaptiveQ(gamma=GAMMA).fit(data),
 }
 

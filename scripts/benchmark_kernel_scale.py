@@ -75,11 +75,12 @@ def streamed(name: str, n: int) -> tuple[float, float]:
 
 
 def tenfold() -> None:
-    def row(name: str) -> list[object]:
-        small, large = (in_processes(streamed, (name, n))[0] for n in (40_000, 400_000))
-        return [name, small[0], large[0], small[1], large[1]]
+    def row(name: str, n: int) -> list[object]:
+        small, large = (in_processes(streamed, (name, rows))[0] for rows in (n, 10 * n))
+        return [name, n, small[0], large[0], small[1], large[1]]
 
-    print_table(["method", "40,000 rows, CPU s", "400,000, CPU s", "40,000, GB", "400,000, GB"], map(row, METHODS))
+    cases = [*((name, 40_000) for name in METHODS), ("KLSPI", 200_000)]  # the last outgrows its cache at both sizes
+    print_table(["method", "rows", "CPU s", "at 10×", "GB", "at 10×"], (row(*case) for case in cases))
 
 
 def shared(name: str, n: int, rank: int, size: int, folder: str) -> tuple[float, list[float]]:
