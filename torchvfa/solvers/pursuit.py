@@ -15,7 +15,7 @@ from torchvfa.solvers.solution import Pursuit, Status, deliver
 from torchvfa.solvers.system import System
 from torchvfa.solvers.working_set import is_small
 
-_POOL = 384  # the candidates in a rehearsal
+_POOL = 256  # the candidates in a rehearsal
 _AHEAD = 64  # the most choices that it foresees
 
 

@@ -11,6 +11,7 @@ from torchvfa.inputs import check_memory
 from torchvfa.methods.linear.moments import groups, take
 from torchvfa.methods.linear.scales import FeatureScales
 from torchvfa.methods.linear.table import Chunk, FeatureTable, entries
+from torchvfa.products import thin_product
 from torchvfa.solvers.features import select_sparse
 
 _FLAT = 1e-24
@@ -118,7 +119,7 @@ class Design:
         return self._times(self._next_block, errors)
 
     def _times(self, block: Tensor, errors: Tensor) -> Tensor:
-        product = torch.sparse.mm(block, errors) if block.is_sparse else (errors.T @ block.T).T
+        product = torch.sparse.mm(block, errors) if block.is_sparse else thin_product(errors.T, block.T).T
         return product.addr_(self.mean, errors.sum(0), alpha=-1).mul_(self.gain[:, None])
 
     def standard(self, rows: Tensor) -> Chunk:

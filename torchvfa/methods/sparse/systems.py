@@ -14,6 +14,7 @@ from torchvfa.methods.sparse.design import Design
 from torchvfa.methods.targets import Backup
 from torchvfa.solvers import System
 
+_CACHED_ENTRIES = 2**17
 _PIECE_ROWS = 1024  # even, so that doubled samples stay in pairs
 
 
@@ -125,11 +126,14 @@ class ResidualSystem(TDSystem):
 
     def _norms(self) -> Tensor:
         design, weights, norms = self.design, self._weights[:, 0], []
+        size = len(weights) if design.chunk.phi.is_sparse else _CACHED_ENTRIES // design.k + 1
         for own, ahead in zip(self._own.T, self._ahead.T, strict=True):
-            raw, level = differences(design.chunk, own, ahead), own - ahead
-            cross = 2 * raw.t() @ (weights * level) - design.mean * (weights @ level.square())
-            norm = ((raw * raw).t() @ weights - design.mean * cross).clamp_min(0).sqrt() * design.gain
-            norms.append(norm.maximum(design.floors))
+            level = own - ahead
+            squares = design.mean.square() * (weights @ level.square())
+            for rows in (weights * (own + ahead)).nonzero()[:, 0].split(size):
+                raw, share = differences(design.chunk, own[rows], ahead[rows], rows), weights[rows]
+                squares += (raw * raw).t() @ share - 2 * design.mean * (raw.t() @ (share * level[rows]))
+            norms.append((squares.clamp_min(0).sqrt() * design.gain).maximum(design.floors))
         return torch.cat(norms)
 
     def _ratios(self) -> Tensor:
