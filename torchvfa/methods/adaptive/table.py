@@ -12,6 +12,7 @@ from torchvfa.functional import td_errors
 from torchvfa.functional.actions import best_actions
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.fixed_point import iterate
+from torchvfa.methods.targets import root_mean_square
 from torchvfa.parts import FittedModule
 
 _SWEEPS, _MAX_LEAPS, _TOLERANCE = 10, 300, 1e-10
@@ -101,7 +102,11 @@ class Table(FittedModule):
                 break
         self.values = q
         error = (errors(q).square() @ model.count / model.count.sum()).sqrt()
-        return {"value/bellman_error": float(error), "basis/n_active": int(visited.sum())}
+        return {
+            "value/bellman_error": float(error),
+            "value/change": change / (root_mean_square(q) or 1),
+            "basis/n_active": int(visited.sum()),
+        }
 
 
 class _LeastTried:
