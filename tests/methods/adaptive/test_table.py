@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -35,6 +36,30 @@ def test_it_solves_the_stochastic_model_of_its_rows_however_they_are_split(devic
         targets, q = data.reward.numpy() + 0.9 * q.max(1)[successor] * ~data.terminated.numpy(), np.zeros((16, 4))
         np.add.at(q, (state, action), targets / counts[state, action])
     assert_close(method(torch.eye(16)).numpy(), q)
+
+
+class Lock(gym.Env):
+    """Only one action of two leads on from each of 120 states, and the other leads back to the first."""
+
+    observation_space, action_space = Discrete(121), Discrete(2)
+
+    def __init__(self, cost):
+        self.cost, self.code = cost, np.random.default_rng(0).integers(2, size=120)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = 0
+        return 0, {}
+
+    def step(self, action):
+        self.state = self.state + 1 if action == self.code[self.state] else 0
+        return self.state, float(self.state == 120) - self.cost, self.state == 120, False, {}
+
+
+@pytest.mark.parametrize("cost", [0, 1])
+def test_it_opens_a_lock_that_random_play_never_would(cost):
+    env = gym.wrappers.TimeLimit(Lock(cost), 300)
+    assert evaluate(learn(env, 65_000), env, episodes=1).item() == 1 - 120 * cost
 
 
 def moves(*rows):

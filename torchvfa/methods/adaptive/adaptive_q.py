@@ -97,7 +97,7 @@ class AdaptiveQ(GaussianNetwork):
 
     @property
     def exploring_policy(self) -> Policy:
-        return self.table.exploring_policy() if self.table else self.policy
+        return self.table.exploring_policy(self.gamma) if self.table else self.policy
 
     @property
     def round_steps(self) -> int:  # type: ignore[override]

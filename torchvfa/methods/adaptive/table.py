@@ -1,7 +1,7 @@
 """What `AdaptiveQ` does with Discrete observations, where no state says anything about another."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ from torchvfa.methods.targets import root_mean_square
 from torchvfa.parts import FittedModule
 
 _SWEEPS, _MAX_LEAPS, _TOLERANCE = 10, 300, 1e-10
-_DETOUR_STEPS, _DETOUR_GAMMA, _WORTH_A_DETOUR = 100, 0.97, 0.05
+_PATIENCE, _WORTH_A_DETOUR = 0.97, 0.3  # so a detour to a seldom tried action takes 40 steps at most
+_SELDOM, _STANDARD_ERRORS = 0.3, 2.0
 
 
 class Table(FittedModule):
@@ -48,21 +49,20 @@ class Table(FittedModule):
             self._add(batch)
         return self._solve(policy, gamma)
 
-    def exploring_policy(self) -> Policy:
-        """Heads for the nearest action that was tried too seldom, and is greedy where none is in reach.
+    def exploring_policy(self, gamma: float) -> Policy:
+        """Heads for an untried action, else for a near one that was tried too seldom, else where values may be highest.
 
-        Too seldom is under the square root of the mean count. So every count grows, yet detours grow ever rarer.
+        Too seldom goes by the square root of the mean count. So every count grows, yet detours grow ever rarer.
         """
-        model = _Model(self)
+        model, q = _Model(self, gamma), self.values.double()
         usual = float(model.tries.sum()) / max(int(model.tries.count_nonzero()), 1)
-        seldom = model.tries < max(math.sqrt(usual), 1)
-
-        def backup(nearness: Tensor) -> Tensor:
-            return model.mean(_DETOUR_GAMMA * model.goes_on * nearness.amax(1)[model.successor]).masked_fill_(seldom, 1)
-
-        nearness, _ = iterate(backup, seldom.double(), _DETOUR_STEPS, leap=False)
-        best = best_actions(nearness.where(nearness.amax(1, keepdim=True) > _WORTH_A_DETOUR, self.values))
-        return _LeastTried(model.tries.where(best | seldom.any(1, keepdim=True), torch.inf))
+        untried, seldom = model.tries == 0, model.tries < max(_SELDOM * math.sqrt(usual), 1)
+        variance = model.mean(model.errors(q, q.amax(1)).square()).mean(1, keepdim=True)
+        appeal = q + _STANDARD_ERRORS * (variance / model.tries.clamp_min(1)).sqrt()
+        for targets, patience in (seldom, _PATIENCE), (untried, 1 - 1 / len(q)):
+            nearness = model.nearness(targets, patience)
+            appeal = nearness.where(nearness.amax(1, keepdim=True) > _WORTH_A_DETOUR, appeal)
+        return _LeastTried(model.tries.where(best_actions(appeal) | seldom.any(1, keepdim=True), torch.inf))
 
     def _add(self, data: Transitions) -> None:
         assert data.action is not None
@@ -79,16 +79,14 @@ class Table(FittedModule):
         An untried action is worth a little less than the worst that was tried in its state. In the search for the best
         policy, a state that was reached but never left is worth as little as the worst that was.
         """
-        model, q = _Model(self), self.values.double()
+        model, q = _Model(self, gamma), self.values.double()
         tried, scale = model.tries > 0, float(model.reward.abs().max()) or 1.0
-        visited, discount = tried.any(1, keepdim=True), gamma * model.goes_on
-        unknown = torch.zeros_like(visited).index_fill_(0, model.successor[discount > 0], policy is None) & ~visited
+        visited, reached = tried.any(1, keepdim=True), model.successor[model.goes_on > 0]
+        unknown = torch.zeros_like(visited).index_fill_(0, reached, policy is None) & ~visited
         chances = None if policy is None else action_probabilities(policy, torch.eye(len(q)).to(q), q.shape[1])
 
         def errors(q: Tensor) -> Tensor:
-            value = q.amax(1) if chances is None else (q * chances).sum(1)
-            own, next_value = q.take(model.pair), value[model.successor]
-            return td_errors(own, reward=model.reward, discount=discount, next_value=next_value)
+            return model.errors(q, q.amax(1) if chances is None else (q * chances).sum(1))
 
         def backup(q: Tensor) -> Tensor:
             q = q + model.mean(errors(q))
@@ -96,10 +94,7 @@ class Table(FittedModule):
             worst = q.masked_fill(~tried, -torch.inf).amax(1, keepdim=True).where(visited, torch.inf).min()
             return q.where(tried, lowest.where(visited, worst * unknown))
 
-        for _ in range(_MAX_LEAPS):
-            q, change = iterate(backup, q, _SWEEPS, leap=True)
-            if change <= _TOLERANCE * scale:
-                break
+        q, change = _settle(backup, q, _TOLERANCE * scale, leap=True)
         self.values = q
         error = (errors(q).square() @ model.count / model.count.sum()).sqrt()
         return {
@@ -133,17 +128,40 @@ class _Model:
         tries: ``(states, n_actions)``: how often each action was taken in each state.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, gamma: float) -> None:
         moves, states = table.outcomes // 2, len(table.values)
         self.pair, self.successor, self.goes_on = moves // states, moves % states, (table.outcomes % 2 == 0).double()
         self.count, rewards = table.totals.double()
         self.reward = rewards / self.count
         self.tries = self.count.new_zeros(table.values.shape).put_(self.pair, self.count, accumulate=True)
-        self._chance = self.count / self.tries.take(self.pair)
+        self._chance, self._discount = self.count / self.tries.take(self.pair), gamma * self.goes_on
+
+    def errors(self, q: Tensor, value: Tensor) -> Tensor:
+        """Each outcome's TD error, given the values of actions and of states."""
+        own, next_value = q.take(self.pair), value[self.successor]
+        return td_errors(own, reward=self.reward, discount=self._discount, next_value=next_value)
+
+    def nearness(self, targets: Tensor, patience: float) -> Tensor:
+        """``(states, n_actions)``: the best chance of reaching one of ``targets``, times ``patience`` for each step."""
+
+        def backup(nearness: Tensor) -> Tensor:
+            return self.mean(patience * self.goes_on * nearness.amax(1)[self.successor]).masked_fill_(targets, 1)
+
+        return _settle(backup, targets.double(), 1e-3, leap=False)[0]
 
     def mean(self, outcomes: Tensor) -> Tensor:
         """``(states, n_actions)``: the expectation of a number for each outcome."""
         return torch.zeros_like(self.tries).put_(self.pair, self._chance * outcomes, accumulate=True)
+
+
+def _settle(
+    backup: Callable[[Tensor], Tensor], values: Tensor, tolerance: float, *, leap: bool
+) -> tuple[Tensor, float]:
+    for _ in range(_MAX_LEAPS):
+        values, change = iterate(backup, values, _SWEEPS, leap=leap)
+        if change <= tolerance:
+            break
+    return values, change
 
 
 def _numbers(name: str, one_hot: Tensor) -> Tensor:
