@@ -147,6 +147,35 @@ def test_an_environment_that_returns_nan_leaves_the_last_good_round(tmp_path, ca
     assert torch.equal(load(tmp_path / "broken").weights, run(tmp_path / "good", *SWING_UP, "--steps", 80).weights)
 
 
+class Interrupting(SwingUp):
+    steps, presses = 0, 0
+
+    def step(self, action):
+        self.steps += 1
+        for _ in range(self.presses * (self.steps == 100)):
+            signal.raise_signal(signal.SIGINT)
+        return super().step(action)
+
+
+gym.register("Interrupting-v0", Interrupting, max_episode_steps=40)
+
+
+@pytest.mark.parametrize(("presses", "steps"), [(1, 120), (2, 80)])
+def test_ctrl_c_waits_for_the_round_unless_pressed_again(presses, steps, tmp_path, monkeypatch, capfd, request):
+    request.addfinalizer(
+        functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+    monkeypatch.setattr(Interrupting, "presses", presses)
+    with pytest.raises(SystemExit):
+        run(tmp_path / "stopped", *SWING_UP, "--env", "Interrupting-v0")
+    assert f"Interrupted after round {steps // 40}" in capfd.readouterr().err
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert header(tmp_path / "stopped")["env_steps"] == steps
+    monkeypatch.setattr(Interrupting, "presses", 0)
+    resumed = run(tmp_path / "resumed", "fit", "--ckpt_path", tmp_path / "stopped", "--steps", 200)
+    assert torch.equal(resumed.weights, run(tmp_path / "whole", *SWING_UP, "--steps", 200).weights)
+
+
 def test_a_file_never_chooses_a_module_to_import(tmp_path):
     run(tmp_path, *SWING_UP, "--env", "torchvfa:torchvfa/SwingUp-v0", "--steps", 40)
     assert "pass --env torchvfa:" in error_of("evaluate", tmp_path)

@@ -22,6 +22,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torchvfa import storage
 from torchvfa.catalog import find_config
 from torchvfa.training.checkpoints import AtomicCheckpointIO, LatestCheckpoint
+from torchvfa.training.interrupts import InterruptBetweenRounds
 from torchvfa.training.loop import Loop
 from torchvfa.training.progress import RoundProgress
 from torchvfa.training.ranks import leave_process_group
@@ -67,6 +68,7 @@ class FitCLI(LightningCLI):
         early.add_argument("-c", "--config", action="append", default=[])
         self._typed = vars(early.parse_known_args(arguments)[0])
         self.checkpoint: LatestCheckpoint | None = None
+        self._interrupt = InterruptBetweenRounds()
         configs = {name: str(find_config(name)) for name in self._typed["config"]}
         super().__init__(
             Loop,
@@ -83,7 +85,8 @@ class FitCLI(LightningCLI):
         """Run the loop. However that ends, the checkpoint holds the last complete round."""
         trainer, resumed = self.trainer, self.config.ckpt_path
         try:
-            trainer.fit(self.model, ckpt_path=resumed and storage.find(resumed))
+            with self._interrupt.listening():
+                trainer.fit(self.model, ckpt_path=resumed and storage.find(resumed))
         except BaseException as error:
             if self.checkpoint and self.model.rounds_run:
                 if trainer.world_size == 1:  # other processes may be past joining in
@@ -136,7 +139,8 @@ class FitCLI(LightningCLI):
         options, loop = self.config_init.trainer, self.model
         name = re.sub(r"[^\w-]+", "_", f"{loop.env_id or 'data'}_{type(loop.method).__name__}")
         folder = _new_folder(Path(self.config.logdir) / name) or Path(self.config.logdir)
-        callbacks, plugins = _as_list(options.callbacks), [*_as_list(options.plugins), AtomicCheckpointIO()]
+        callbacks = [*_as_list(options.callbacks), self._interrupt]
+        plugins = [*_as_list(options.plugins), AtomicCheckpointIO()]
         if options.enable_progress_bar is not False and not any(isinstance(one, ProgressBar) for one in callbacks):
             callbacks.append(RoundProgress())
         if options.enable_checkpointing is not False:
