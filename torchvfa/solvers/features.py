@@ -43,8 +43,8 @@ class Features:
         return thin_product(signals / self.n, self._matrix)
 
     def mean_products(self, signal: Tensor) -> Tensor:
-        """``(k,)``: `correlate` for one ``(n,)`` signal, in a single operation if Φ is small."""
-        if self.entries >= LARGE:
+        """``(k,)``: `correlate` for one ``(n,)`` signal, in a single operation if Φ is small or sparse."""
+        if self.entries >= LARGE and not self.rows.is_sparse:
             return self.correlate(signal[None])[0]
         return torch.addmv(self._zero, self._multiplier, signal, beta=0, alpha=1 / self.n)
 

@@ -38,6 +38,13 @@ def test_it_solves_the_stochastic_model_of_its_rows_however_they_are_split(devic
     assert_close(method(torch.eye(16)).numpy(), q)
 
 
+def test_without_a_discount_an_early_hope_does_not_live_on_in_a_loop():
+    method = AdaptiveQ(gamma=1)
+    method.update(moves((0, 0, 0, 0, 0), (0, 1, 1, 3, 1)))
+    method.update(moves((0, 1, 0, 3, 1)))
+    assert method(torch.eye(4))[0].tolist() == pytest.approx([0.5, 0.5])
+
+
 class Lock(gym.Env):
     """Only one action of two leads on from each of 120 states, and the other leads back to the first."""
 

@@ -94,7 +94,8 @@ class Table(FittedModule):
             worst = q.masked_fill(~tried, -torch.inf).amax(1, keepdim=True).where(visited, torch.inf).min()
             return q.where(tried, lowest.where(visited, worst * unknown))
 
-        q, change = _settle(backup, q, _TOLERANCE * scale, leap=True)
+        # Without a discount there may be many fixed points, and a leap or a warm start could land on a wrong one.
+        q, change = _settle(backup, q if gamma < 1 else torch.zeros_like(q), _TOLERANCE * scale, leap=gamma < 1)
         self.values = q
         error = (errors(q).square() @ model.count / model.count.sum()).sqrt()
         return {
