@@ -1,5 +1,6 @@
 """How a batch bootstraps under the policy being evaluated: the one way from V to Q."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -52,6 +53,14 @@ class Backup:
         """The ``(n,)`` TD errors, before importance weighting, from ``(n, outputs)`` values."""
         next_value = (next_values * self.next_weights).sum(1)
         return td_errors(taken(values, self.action), reward=reward, discount=self.discount, next_value=next_value)
+
+
+def state_value(policy: Policy | None, state: Tensor, n_actions: int) -> Callable[[Tensor], Tensor]:
+    """The map from Q at these states to V: the maximum, or the mean under ``policy``."""
+    if policy is None:
+        return lambda q: q.amax(1)
+    probabilities = action_probabilities(policy, state, n_actions)
+    return lambda q: (q * probabilities).sum(1)
 
 
 def taken(values: Tensor, action: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from tests.methods.kernel.dense import GAMMA, episodes, queries
 from torchvfa.methods import GPRL, GPSARSA, GPTD, KLSPI, KLSTD, KernelModel
 from torchvfa.nn import GaussianKernel, LinearKernel
+from torchvfa.training.ranks import leave_process_group
 
 # One trajectory spans several chunks, and others end or are cut inside one.
 DATA = episodes([700, 4500, 1, 900, 30, 2500], [True, False, True, False, True, False], step=0.03)
@@ -49,7 +50,7 @@ def work(rank, folder):
     torch.save({name: shared_values(name, DATA) for name in METHODS}, folder / f"{rank}.pt")
     with pytest.raises(ValueError, match="same data in the same order"):
         shared_values("klstd", DATA[rank::2])
-    dist.destroy_process_group()  # or gloo's threads can abort the exit
+    leave_process_group()
 
 
 def test_two_processes_give_the_answer_of_one(tmp_path, monkeypatch):

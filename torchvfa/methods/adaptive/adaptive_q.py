@@ -171,22 +171,17 @@ class AdaptiveQ(GaussianNetwork):
         self.remembered.add(data, limit=self.memory, generator=self._generator())
         return self._round(self._returns(policy))
 
-    def _task(self) -> tuple[Transitions, float]:
-        """The rows and discount to learn from: those remembered, or the search for novelty."""
-        data = self.remembered.read(self._bound())
-        was_searching, self._common_value = self._common_value is not None, common_value(data, self.gamma)
-        if self._common_value is not None:
-            return with_crowding_costs(data, self._generator()), NOVELTY_GAMMA
-        if was_searching:
-            self.weights = torch.zeros_like(self.weights)
-        return data, self.gamma
-
     def _returns(self, policy: Policy | None) -> Returns:
         spaces, rows, k = self._bound(), len(self.remembered), self._size_limit() + _GROWTH
         entries = rows * (2 * k + 4 * spaces.state_size) + 4 * (spaces.n_actions or 1) * (k**2 + rows)
         check_memory("A round of AdaptiveQ", entries, "Lower memory or capacity.", device=self.device)
         self._widening = self.gap if policy is None else 0.0
-        data, gamma = self._task()
+        data, gamma = self.remembered.read(spaces), self.gamma
+        was_searching, self._common_value = self._common_value is not None, common_value(data, gamma)
+        if self._common_value is not None:
+            data, gamma = with_crowding_costs(data, self._generator()), NOVELTY_GAMMA
+        elif was_searching:
+            self._set_weights(self.layer.slots, 0 * self.weights[self.layer.slots])
         return Returns(data, policy, gamma=gamma, lam=self.lam, gap=self._widening)
 
     def _size_limit(self) -> int:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchvfa.data import Policy, Transitions, action_probabilities
+from torchvfa.data import Policy, Transitions
 from torchvfa.functional import td_errors
 from torchvfa.functional.actions import best_actions
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.fixed_point import iterate
-from torchvfa.methods.targets import root_mean_square
+from torchvfa.methods.targets import root_mean_square, state_value
 from torchvfa.parts import FittedModule
 
 _SWEEPS, _MAX_LEAPS, _TOLERANCE = 10, 300, 1e-10
@@ -83,13 +83,10 @@ class Table(FittedModule):
         tried, scale = model.tries > 0, float(model.reward.abs().max()) or 1.0
         visited, reached = tried.any(1, keepdim=True), model.successor[model.goes_on > 0]
         unknown = torch.zeros_like(visited).index_fill_(0, reached, policy is None) & ~visited
-        chances = None if policy is None else action_probabilities(policy, torch.eye(len(q)).to(q), q.shape[1])
-
-        def errors(q: Tensor) -> Tensor:
-            return model.errors(q, q.amax(1) if chances is None else (q * chances).sum(1))
+        value = state_value(policy, torch.eye(0 if policy is None else len(q)).to(q), q.shape[1])
 
         def backup(q: Tensor) -> Tensor:
-            q = q + model.mean(errors(q))
+            q = q + model.mean(model.errors(q, value(q)))
             lowest = q.masked_fill(~tried, torch.inf).amin(1, keepdim=True) - 1e-6 * scale
             worst = q.masked_fill(~tried, -torch.inf).amax(1, keepdim=True).where(visited, torch.inf).min()
             return q.where(tried, lowest.where(visited, worst * unknown))
@@ -97,7 +94,7 @@ class Table(FittedModule):
         # Without a discount there may be many fixed points, and a leap or a warm start could land on a wrong one.
         q, change = _settle(backup, q if gamma < 1 else torch.zeros_like(q), _TOLERANCE * scale, leap=gamma < 1)
         self.values = q
-        error = (errors(q).square() @ model.count / model.count.sum()).sqrt()
+        error = (model.errors(q, value(q)).square() @ model.count / model.count.sum()).sqrt()
         return {
             "value/bellman_error": float(error),
             "value/change": change / (root_mean_square(q) or 1),

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from torchvfa.data import Policy, Spaces
-from torchvfa.data.policies import action_probabilities
+from torchvfa.data import Spaces
 from torchvfa.functional.actions import TIE
 from torchvfa.methods.base import DivergenceError, Method
 from torchvfa.methods.fixed_point import iterate
@@ -23,13 +22,6 @@ class Averager(Method):
 
     def _infers_actions(self, spaces: Spaces) -> bool:
         return True
-
-    def _state_value(self, policy: Policy | None, state: Tensor) -> Callable[[Tensor], Tensor]:
-        """The map from Q at these states to V: the maximum, or the mean under ``policy``."""
-        if policy is None:
-            return lambda q: q.amax(1)
-        probabilities = action_probabilities(policy, state, self.n_actions or 1)
-        return lambda q: (q * probabilities).sum(1)
 
     def _solve(self, backup: Callable[[Tensor], Tensor], values: Tensor) -> tuple[Tensor, int]:
         """The fixed point of ``backup`` from ``values`` on, and the number of backups that it took."""

@@ -12,7 +12,7 @@ from torchvfa.inputs import as_matrix, check_callable, check_count, check_entrie
 from torchvfa.methods.averaging.base import Averager, fill_untried
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.recurrence import states_recur
-from torchvfa.methods.targets import root_mean_square, taken
+from torchvfa.methods.targets import root_mean_square, state_value, taken
 from torchvfa.nn.csr import compressed
 from torchvfa.nn.interpolators import Interpolator, Shepard
 from torchvfa.nn.interpolators.base import Stencil
@@ -98,7 +98,7 @@ class InterpolatedQ(Averager):
         shares = Stencil(pairs.index, pairs.weights / self.visits.where(tried, 1).view(-1)[pairs.index])
         average = compressed(shares.matrix(self.visits.numel()).t())
         interpolate = compressed(there.matrix(len(self.weights)))
-        value, discount = self._state_value(policy, data.next_state), data.discount(self.gamma)
+        value, discount = state_value(policy, data.next_state, self.n_actions or 1), data.discount(self.gamma)
 
         def targets(weights: Tensor) -> Tensor:
             return torch.addcmul(data.reward, discount, value(interpolate @ weights))

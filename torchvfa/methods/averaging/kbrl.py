@@ -13,7 +13,7 @@ from torchvfa.methods.averaging.base import Averager, fill_untried
 from torchvfa.methods.base import Diagnostics
 from torchvfa.methods.clipping import clip_in_order
 from torchvfa.methods.recurrence import states_recur
-from torchvfa.methods.targets import root_mean_square, taken
+from torchvfa.methods.targets import root_mean_square, state_value, taken
 from torchvfa.nn.csr import compressed
 from torchvfa.nn.gaussians import Gaussians
 from torchvfa.nn.interpolators import Shepard
@@ -130,7 +130,7 @@ class KBRL(Averager):
         actions = torch.arange(len(self.states), device=self.device).split(self.counts.tolist())
         means, masses = self._average(centers, [compressed(totals.index_select(1, part)) for part in actions])
         moves = compressed(torch.threshold_(means[..., :m], 1e-15, 0).reshape(m * n_actions, m))
-        mean_reward, value = means[..., m].flatten().clone(), self._state_value(policy, centers)
+        mean_reward, value = means[..., m].flatten().clone(), state_value(policy, centers, self.n_actions or 1)
         tried = _in_reach(masses)
         return self._solve(
             lambda values: value(fill_untried(torch.addmv(mean_reward, moves, values).view(m, -1), tried)),
