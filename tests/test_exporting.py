@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from scripts import example_logs
+from scripts.examples import logs
 from tests.methods.contract import swing_up
 from tests.methods.masked import LEGAL, STATES, exact_data, optimal_q
 from torchvfa import export, methods
@@ -40,7 +40,7 @@ def test_a_program_gives_the_actions_and_values_at_any_batch_size(name, tmp_path
 
 def test_the_example_goes_from_a_table_to_a_small_file_without_the_logs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    agent, verdict, label = example_logs.main(steps=6000, gamma=0.95, capacity=30)
+    agent, verdict, label = logs.main(steps=6000, gamma=0.95, capacity=30)
     assert verdict.estimate.gain_low > 0
     assert label == agent.act({"level": 1.0, "flow": 0.0})
     assert label.startswith("drain")

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
-from scripts import example_learned_features
+from scripts.examples import learned_features
 from tests.solvers.problems import binary, gaussian
 from torchvfa.solvers import Status, System, complementary, lasso, lcp, omp, sparse_encode
 
@@ -113,5 +113,5 @@ def test_a_wide_dictionary_takes_its_signals_a_few_at_a_time(monkeypatch):
 
 
 def test_the_example_learns_features_with_a_fraction_of_the_error():
-    before, after = example_learned_features.main(steps=150)
+    before, after = learned_features.main(steps=150)
     assert after < before / 4

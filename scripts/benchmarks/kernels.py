@@ -1,6 +1,6 @@
 """Time the kernel methods against scikit-learn and GPyTorch.
 
-python scripts/benchmark_kernels.py exact | tuned | sparse
+python -m scripts.benchmarks.kernels exact | tuned | sparse
 """
 
 import argparse
@@ -9,11 +9,11 @@ from functools import partial
 
 import gpytorch
 import torch
-from kernel_walks import GAMMA, NOISE, episodes
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
-from timing import print_table, race
 from torch import Tensor
 
+from scripts.benchmarks.kernel_walks import GAMMA, NOISE, episodes
+from scripts.benchmarks.timing import print_table, race
 from torchvfa import Transitions
 from torchvfa.linalg import root_mean_square
 from torchvfa.methods import GPTD, KernelModel

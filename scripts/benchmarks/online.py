@@ -11,8 +11,8 @@ from mushroom_rl.features.tiles import Tiles
 from mushroom_rl.policy import EpsGreedy
 from mushroom_rl.utils.spaces import Box, Discrete
 from threadpoolctl import threadpool_limits
-from timing import print_table, race
 
+from scripts.benchmarks.timing import print_table, race
 from torchvfa import Transitions, collect
 from torchvfa.methods import SARSA, TDC
 from torchvfa.nn import Fourier, RBFGrid, TileCoding

@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
-import agent_operations
 import gymnasium as gym
 import numpy as np
 import torch
-from agent_runs import FOLDER, SEEDS, remembered
 from matplotlib.figure import Figure
-from runs import Point, plot_median, train
 from stable_baselines3.common.callbacks import BaseCallback
-from timing import print_table
-from zoo import zoo_model
 
+from scripts.benchmarks.timing import print_table
+from scripts.experiments import agent_operations
+from scripts.experiments.agent_runs import FOLDER, SEEDS, remembered
+from scripts.experiments.runs import Point, plot_median, train
+from scripts.experiments.zoo import zoo_model
 from torchvfa import evaluate
 from torchvfa.envs import register_noisy
 

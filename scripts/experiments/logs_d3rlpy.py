@@ -2,7 +2,7 @@
 
 d3rlpy pins an older Gymnasium, so install it in a virtual environment of its own, and upgrade Gymnasium there. Then:
 
-python -m scripts.logs_d3rlpy [--steps 10000] [--seed 0] [--logs tank]
+python -m scripts.experiments.logs_d3rlpy [--steps 10000] [--seed 0] [--logs tank]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import time
 import d3rlpy
 import torch
 
-from scripts.logged_tasks import LOGS
+from scripts.experiments.logged_tasks import LOGS
 
 
 def run(name: str, steps: int, seed: int) -> None:

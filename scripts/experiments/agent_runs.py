@@ -1,4 +1,4 @@
-"""What the sections of benchmark_agent.py share: their seeds, and a file for each run's result."""
+"""What the sections of agent.py share: their seeds, and a file for each run's result."""
 
 import functools
 import json
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runs import Point
+from scripts.experiments.runs import Point
 
 FOLDER = Path("logs/benchmark_agent")
 SEEDS = list(range(5))

@@ -1,4 +1,4 @@
-"""Least-squares and sparse methods at scale: ``python scripts/benchmark_scale.py {stream,growth,ranks}``.
+"""Least-squares and sparse methods at scale: ``python -m scripts.benchmarks.scale {stream,growth,ranks}``.
 
 It needs Linux, and each process uses one thread.
 """
@@ -19,9 +19,9 @@ from unittest import mock
 import psutil
 import torch
 import torch.distributed as dist
-from benchmark_linear import wander
-from timing import print_table, race
 
+from scripts.benchmarks.linear import wander
+from scripts.benchmarks.timing import print_table, race
 from torchvfa import Transitions
 from torchvfa.data import Shards
 from torchvfa.methods import BRM, LARSTD, LCTD, LSPE, LSTD, OMPBRM, OMPTD, FittedQ, lc_mpi, policy_iteration

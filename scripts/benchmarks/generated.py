@@ -1,6 +1,6 @@
 """The time and memory of the generating and averaging methods, on one thread.
 
-python scripts/benchmark_generated.py {scale,baseline,update,rivals,tenfold}
+python -m scripts.benchmarks.generated {scale,baseline,update,rivals,tenfold}
 """
 
 import argparse
@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
-from timing import print_table, race
 from torch import Tensor
 
+from scripts.benchmarks.timing import print_table, race
 from torchvfa import Transitions
 from torchvfa.envs import collect_uniform
 from torchvfa.methods import (

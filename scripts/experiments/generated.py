@@ -1,6 +1,6 @@
 """How well the generating and averaging methods learn.
 
-python scripts/generated_experiments.py {bebf,growth,mountain_car}
+python -m scripts.experiments.generated {bebf,growth,mountain_car}
 """
 
 import argparse
@@ -12,9 +12,9 @@ from statistics import median
 import gymnasium as gym
 import numpy as np
 import torch
-from timing import print_table
 from torch import Tensor
 
+from scripts.benchmarks.timing import print_table
 from torchvfa import Transitions, collect
 from torchvfa.data import evaluate
 from torchvfa.envs import ChainWalk, collect_uniform

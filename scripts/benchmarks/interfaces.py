@@ -14,11 +14,11 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import runs  # noqa: F401  (silences Lightning)
 import torch
 from lightning.pytorch import Trainer
-from timing import print_table, race
 
+from scripts.benchmarks.timing import print_table, race
+from scripts.experiments import runs  # noqa: F401  (silences Lightning)
 from torchvfa import collect, load, save
 from torchvfa.__main__ import main
 from torchvfa.catalog import shipped_configs

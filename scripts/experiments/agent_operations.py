@@ -1,4 +1,4 @@
-"""Sections of benchmark_agent.py: the default agent on tasks whose answers are known."""
+"""Sections of agent.py: the default agent on tasks whose answers are known."""
 
 import functools
 import itertools
@@ -9,10 +9,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from agent_runs import SEEDS, remembered
-from runs import Point, train
-from true_values import TRUE_VALUES
 
+from scripts.experiments.agent_runs import SEEDS, remembered
+from scripts.experiments.runs import Point, train
+from scripts.experiments.true_values import TRUE_VALUES
 from torchvfa import collect, envs
 from torchvfa.methods import AdaptiveQ
 

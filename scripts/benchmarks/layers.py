@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import torch
-from timing import print_table, race
 from torch import Tensor, nn
 
+from scripts.benchmarks.timing import print_table, race
 from torchvfa.nn import RBF, AdaptiveRBF
 
 

@@ -7,9 +7,9 @@ from statistics import median
 
 import torch
 from matplotlib.figure import Figure
-from runs import Point, plot_median, train
-from timing import print_table
 
+from scripts.benchmarks.timing import print_table
+from scripts.experiments.runs import Point, plot_median, train
 from torchvfa import evaluate
 from torchvfa.envs import swing_up_score
 from torchvfa.methods import Method

@@ -1,4 +1,4 @@
-"""Experiments with least-squares and sparse methods: ``python scripts/linear_experiments.py SECTION [--seeds N]``."""
+"""Experiments with least-squares and sparse methods: ``python -m scripts.experiments.linear SECTION [--seeds N]``."""
 
 import argparse
 import statistics
@@ -9,9 +9,9 @@ from functools import partial
 
 import gymnasium as gym
 import torch
-from timing import print_table
 from torch import Tensor, nn
 
+from scripts.benchmarks.timing import print_table
 from torchvfa import Exploration, SolverError, Transitions, collect, evaluate
 from torchvfa.envs import BalanceFeatures, ChainWalk, collect_uniform
 from torchvfa.methods import LARSTD, LCTD, LSTD, OMPTD, FittedQ, Method, lc_mpi, policy_iteration

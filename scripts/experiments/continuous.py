@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
-from timing import print_table
 
+from scripts.benchmarks.timing import print_table
 from torchvfa import evaluate
 from torchvfa.data import Collector
 from torchvfa.methods import AdaptiveActorCritic
@@ -126,7 +126,8 @@ def speed_rows(tasks: Sequence[str], _: range) -> Iterator[list[object]]:
 
 def curve_rows(tasks: Sequence[str], seeds: range) -> Iterator[list[object]]:
     from matplotlib.figure import Figure
-    from runs import plot_median
+
+    from scripts.experiments.runs import plot_median
 
     figure = Figure(figsize=(3.2 * len(tasks), 5.6), dpi=80, layout="constrained")
     for task, plots in zip(tasks, figure.subplots(2, len(tasks), squeeze=False).T, strict=True):

@@ -1,6 +1,6 @@
 """Draw a sparse RBF regression at four points of its regularisation path.
 
-python scripts/example_sparse_rbf.py [PICTURE]
+python scripts/examples/sparse_rbf.py [PICTURE]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """The kernel methods' experiments: error maps and tuning on two rooms, and control.
 
-python scripts/kernel_experiments.py maps | tuning | gprl | klspi | prediction | control
+python -m scripts.experiments.kernel maps | tuning | gprl | klspi | prediction | control
 """
 
 import argparse
@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 from PIL import Image
-from timing import print_table
 from torch import Tensor
 
+from scripts.benchmarks.timing import print_table
 from torchvfa import Transitions, collect
 from torchvfa.data import Policy, evaluate
 from torchvfa.envs import collect_uniform, two_rooms_model, two_rooms_policy, two_rooms_values

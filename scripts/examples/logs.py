@@ -1,6 +1,6 @@
 """From a CSV file of logs to a policy, its report, and an ONNX file that runs without torchvfa.
 
-python -m scripts.example_logs
+python -m scripts.examples.logs
 """
 
 import json
@@ -11,7 +11,7 @@ import onnxruntime
 import pandas as pd
 
 import torchvfa
-from scripts.logged_tasks import tank
+from scripts.experiments.logged_tasks import tank
 from torchvfa.methods import AdaptiveQ
 from torchvfa.methods.offline import Report, report
 

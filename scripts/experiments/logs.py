@@ -1,9 +1,9 @@
 """The figures of docs/logs.md.
 
-python -m scripts.logs_experiments safety [--seeds 10] [--logs tank]
-python -m scripts.logs_experiments coverage [--seeds 25]
-python -m scripts.logs_experiments flattery [--seeds 20]
-python -m scripts.logs_experiments million
+python -m scripts.experiments.logs safety [--seeds 10] [--logs tank]
+python -m scripts.experiments.logs coverage [--seeds 25]
+python -m scripts.experiments.logs flattery [--seeds 20]
+python -m scripts.experiments.logs million
 """
 
 import argparse
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from scripts.logged_tasks import LOGS, car, inventory, tank
+from scripts.experiments.logged_tasks import LOGS, car, inventory, tank
 from torchvfa import Transitions, export
 from torchvfa.methods import AdaptiveQ, estimate_return
 from torchvfa.methods.offline import CannotEstimateError, report

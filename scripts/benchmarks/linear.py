@@ -1,4 +1,4 @@
-"""Time least-squares methods: ``python scripts/benchmark_linear.py SECTION [--threads N]``."""
+"""Time least-squares methods: ``python -m scripts.benchmarks.linear SECTION [--threads N]``."""
 
 import argparse
 import time
@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
-from timing import print_table, race
 
+from scripts.benchmarks.timing import print_table, race
 from torchvfa import Exploration, Transitions, collect
 from torchvfa.methods import BRM, LARSTD, LCTD, LSPE, LSTD, OMPBRM, OMPTD, FittedQ, estimate_return, policy_iteration
 from torchvfa.nn import RBF, Concat, Constant, Fourier, OneHot, Polynomial, RandomFourier, RBFGrid, TileCoding

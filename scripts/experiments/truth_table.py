@@ -1,6 +1,6 @@
 """Print each method's errors on the truth suite as a Markdown table. Run it from the repository's root.
 
-python -m scripts.truth_table [--each] [METHOD ...]
+python -m scripts.experiments.truth_table [--each] [METHOD ...]
 """
 
 import argparse

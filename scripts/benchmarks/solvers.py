@@ -1,4 +1,4 @@
-"""Time the solvers beside their peers: ``python scripts/benchmark_solvers.py [ROW ...] [--threads 1 2]``.
+"""Time the solvers beside their peers: ``python -m scripts.benchmarks.solvers [ROW ...] [--threads 1 2]``.
 
 The rows are encode, path, point, omp, td, small, methods and huge. Every rival runs in this process, on the same number
 of threads. torchvfa gets row-major features and pays for building its `System`; the peers get the column-major copy
@@ -21,11 +21,17 @@ import torch
 from quantecon.optimize import lcp_lemke
 from scipy.sparse import issparse
 from sklearn import decomposition, linear_model
-from solver_problems import MountainCar, gaussian_dictionary, l1_residual, rbf_dictionary, signals_and_atoms
 from threadpoolctl import threadpool_limits
-from timing import print_table, race
 from torch import Tensor
 
+from scripts.benchmarks.solver_problems import (
+    MountainCar,
+    gaussian_dictionary,
+    l1_residual,
+    rbf_dictionary,
+    signals_and_atoms,
+)
+from scripts.benchmarks.timing import print_table, race
 from torchvfa import collect
 from torchvfa.methods import LSTD, OMPBRM, OMPTD, FittedQ, estimate_return
 from torchvfa.nn import Concat, Constant, RBFGrid

@@ -1,6 +1,6 @@
 """Time and peak memory of the kernel methods on much data.
 
-python scripts/benchmark_kernel_scale.py million-gptd | million-model | tenfold | ranks
+python -m scripts.benchmarks.kernel_scale million-gptd | million-model | tenfold | ranks
 """
 
 import argparse
@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from kernel_walks import GAMMA, NOISE, episodes
-from timing import print_table, race
 from torch import Tensor
 
+from scripts.benchmarks.kernel_walks import GAMMA, NOISE, episodes
+from scripts.benchmarks.timing import print_table, race
 from torchvfa import Transitions
 from torchvfa.data import Batches
 from torchvfa.distributed import Communicator

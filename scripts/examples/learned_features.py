@@ -1,6 +1,6 @@
 """Learn the centres and widths of RBF features by gradient descent through an L1-regularised TD solve.
 
-python scripts/example_learned_features.py
+python scripts/examples/learned_features.py
 
 A point drifts to the right along a line, and is paid while it crosses a narrow zone. The weights are never trained.
 Each step solves for the L1-TD fixed point on one set of transitions, and moves the features so that this solution has

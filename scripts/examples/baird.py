@@ -4,8 +4,8 @@ import argparse
 
 import torch
 from matplotlib.figure import Figure
-from timing import print_table
 
+from scripts.benchmarks.timing import print_table
 from torchvfa import Transitions, collect
 from torchvfa.envs import BairdFeatures, BairdStar
 from torchvfa.methods import GTD2, TD, TDC, DivergenceError, InterpolatedQ, Method, td_stability

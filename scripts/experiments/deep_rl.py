@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import catch
 import gymnasium as gym
 import numpy as np
 import torch
@@ -23,9 +22,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from timing import print_table
-from zoo import zoo_model, zoo_settings
 
+from scripts.benchmarks.timing import print_table
+from scripts.experiments import catch
+from scripts.experiments.zoo import zoo_model, zoo_settings
 from torchvfa.sb3 import AdaptCallback, RefitCallback, recipe
 
 EPISODES = 20

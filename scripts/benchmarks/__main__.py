@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import sys
-from pathlib import Path
 
 SECTIONS = {
     "interfaces": ["start", "steps", "agent", "methods"],
@@ -19,9 +18,9 @@ SECTIONS = {
 
 
 def run(family: str, section: str) -> int:
-    script = Path(__file__).with_name(f"benchmark_{family}.py")
-    print(f"\n## {script.name} {section}\n", flush=True)
-    return subprocess.run([sys.executable, script, *section.split()]).returncode
+    script = f"{__package__}.{family}"
+    print(f"\n## {script} {section}\n", flush=True)
+    return subprocess.run([sys.executable, "-m", script, *section.split()]).returncode
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 import torch
-from timing import print_table
 
+from scripts.benchmarks.timing import print_table
 from torchvfa import load, storage
 
 
