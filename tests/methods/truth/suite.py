@@ -48,7 +48,7 @@ class Truth:
         roles: By default "control" for a control method, and otherwise "V", "Q" and "control".
         options: From a `Case` to further arguments that the method cannot do without.
         refusals, bounds: By a pattern of trial names, such as ``"*/gamma 1"``. The first that matches holds.
-        slow: Whether the tests take finite and continuous states in turn. scripts/experiments/truth_table.py always takes both.
+        slow: Whether the tests take finite and continuous states in turn. The table in the docs takes both.
     """
 
     method: type
