@@ -113,7 +113,7 @@ def messages(module):
 
 
 @pytest.mark.parametrize(
-    ("files", "read"), [("README.md", inline_code), ("docs/*.md", inline_code), ("torchvfa/**/*.py", messages)]
+    ("files", "read"), [("README.md", inline_code), ("docs/**/*.md", inline_code), ("torchvfa/**/*.py", messages)]
 )
 def test_what_is_advised_exists(files, read):
     advice = [(path.name, piece) for path in ROOT.glob(files) for piece in read(path)]
