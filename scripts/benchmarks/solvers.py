@@ -24,14 +24,14 @@ from sklearn import decomposition, linear_model
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from scripts.benchmarks.solver_problems import (
+from scripts.benchmarks.timing import print_table, race
+from tests.solvers.large_problems import (
     MountainCar,
     gaussian_dictionary,
     l1_residual,
     rbf_dictionary,
     signals_and_atoms,
 )
-from scripts.benchmarks.timing import print_table, race
 from torchvfa import collect
 from torchvfa.methods import LSTD, OMPBRM, OMPTD, FittedQ, estimate_return
 from torchvfa.nn import Concat, Constant, RBFGrid

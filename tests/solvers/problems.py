@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 from quantecon.optimize import lcp_lemke
 
-from scripts.benchmarks.solver_problems import l1_residual
+from tests.solvers.large_problems import l1_residual
 
 seeds = st.integers(0, 2**31)
 

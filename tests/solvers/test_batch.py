@@ -8,7 +8,7 @@ from sklearn import decomposition
 from sklearn.linear_model import Lasso
 from torch.testing import assert_close
 
-from scripts.benchmarks.solver_problems import signals_and_atoms
+from tests.solvers.large_problems import signals_and_atoms
 from tests.solvers.problems import assert_optimal, awkward, binary, dense, gaussian, lemke
 from torchvfa.solvers import System, batch, exchange, lasso, omp, sparse_encode
 

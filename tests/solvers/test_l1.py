@@ -8,7 +8,7 @@ from hypothesis import given
 from sklearn.linear_model import ElasticNet, Lasso
 from torch.testing import assert_close
 
-from scripts.benchmarks.solver_problems import MountainCar, gaussian_dictionary, rbf_dictionary
+from tests.solvers.large_problems import MountainCar, gaussian_dictionary, rbf_dictionary
 from tests.solvers.problems import assert_optimal, awkward, binary, dense, gaussian, lemke, off_policy, residual, seeds
 from torchvfa.solvers import SolverError, Status, System, complementary, homotopy, lasso, max_penalty
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from sklearn.linear_model import orthogonal_mp
 from torch.testing import assert_close
 
-from scripts.benchmarks.solver_problems import gaussian_dictionary, rbf_dictionary
+from tests.solvers.large_problems import gaussian_dictionary, rbf_dictionary
 from tests.solvers.problems import awkward, dense, gaussian, off_policy, seeds
 from torchvfa.solvers import Status, System, omp
 from torchvfa.solvers.pursuit import Pursuer

@@ -4,7 +4,7 @@ from hypothesis import given
 from sklearn.linear_model import lars_path
 from torch.testing import assert_close
 
-from scripts.benchmarks.solver_problems import gaussian_dictionary, rbf_dictionary
+from tests.solvers.large_problems import gaussian_dictionary, rbf_dictionary
 from tests.solvers.problems import assert_optimal, assert_path_optimal, awkward, binary, dense, gaussian, seeds
 from torchvfa.solvers import Status, System, homotopy
 

@@ -1,4 +1,4 @@
-"""The problems on which the solvers are timed and tested."""
+"""The regression, sparse-coding and L1-TD problems on which the solvers are tested and timed."""
 
 import math
 from typing import Any
