@@ -10,6 +10,8 @@ Operator = Callable[[Tensor], Tensor]
 
 LARGE = 2_000_000  # the entries of a matrix from which its product is worth reshaping
 _GROUP = 4  # rows that the CPU's kernel multiplies at once
+CACHED_ENTRIES = 2**16  # what stays in a core's cache between two operations
+_FEW_ROWS = 20  # up to this many rows, a product in cache-sized pieces is faster: 1.7 times for four at 2,000 × 8,000
 _GRAM_BLOCK = 96  # columns: narrow enough to skip most of a triangle, and wide enough for a fast product
 _CHOLESKY_BLOCK = 192  # likewise
 _JITTER = 1e-6  # of the mean diagonal: keeps weights within what float32 can add up
@@ -18,9 +20,11 @@ _JITTER = 1e-6  # of the mean diagonal: keeps weights within what float32 can ad
 def thin_product(rows: Tensor, matrix: Tensor) -> Tensor:
     """``(m, n)`` rows times an ``(n, k)`` matrix. For a small m, the transposed product is several times slower.
 
-    A CPU takes the rows in groups, reads the whole matrix again for each row left over, and gives a lone row to one
-    thread. So this fills the last group with zeros, and shares a lone row among the threads. The path
-    and OMP at 2,000 × 8,000 are 1.1 to 1.3 times as fast for it.
+    On a CPU, three cases of a large matrix get special handling:
+
+    - One row would run on one thread, so the sum is split among the threads.
+    - For a few rows, BLAS spends longer repacking a row-major matrix than multiplying, so that is read in pieces.
+    - BLAS reads the matrix again for each row left over from its groups of four, so the rows are padded with zeros.
     """
     if matrix.numel() < LARGE or not matrix.is_cpu:
         return rows @ matrix
@@ -29,6 +33,11 @@ def thin_product(rows: Tensor, matrix: Tensor) -> Tensor:
         end = n - n % threads
         parts = rows[0, :end].unflatten(0, (threads, 1, -1)).bmm(matrix[:end].unflatten(0, (threads, -1)))
         return parts.sum(0).addmm_(rows[:, end:], matrix[end:])
+    if 1 < m <= _FEW_ROWS and matrix.stride(1) == 1:
+        total, size = rows.new_zeros(m, matrix.shape[1]), max(CACHED_ENTRIES // matrix.shape[1], 8)
+        for part, piece in zip(rows.contiguous().split(size, 1), matrix.split(size), strict=True):
+            total.addmm_(part, piece)
+        return total
     if m > 2 and m % _GROUP:
         return (pad(rows, (0, 0, 0, -m % _GROUP)) @ matrix)[:m]
     return rows @ matrix

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from torchvfa.inputs import as_matrix, as_tensor
-from torchvfa.linalg import LARGE, thin_product
-
-_CACHED_ENTRIES = 2**16  # what stays in a core's cache between two operations
-_FEW_SIGNALS = 20  # up to which a product in such pieces is faster: twice as fast for four
+from torchvfa.linalg import CACHED_ENTRIES, LARGE, thin_product
 
 
 class Features:
@@ -50,13 +47,7 @@ class Features:
 
     def correlate(self, signals: Tensor) -> Tensor:
         """``(m, k)``: the mean products of dense ``(m, n)`` signals with every feature."""
-        if not (self._by_rows and 1 < len(signals) <= _FEW_SIGNALS):
-            return thin_product(signals / self.n, self._matrix)
-        # For a few signals, one large product spends more time on rearranging Φ than on multiplying.
-        total, rows = signals.new_zeros(len(signals), self.k), max(_CACHED_ENTRIES // self.k, 8)
-        for part, block in zip((signals / self.n).contiguous().split(rows, 1), self._matrix.split(rows), strict=True):
-            total.addmm_(part, block)
-        return total
+        return thin_product(signals / self.n, self._matrix)
 
     def mean_products(self, signal: Tensor) -> Tensor:
         """``(k,)``: `correlate` for one ``(n,)`` signal, in a single operation if Φ is small or sparse."""
@@ -66,12 +57,12 @@ class Features:
 
     def squares(self) -> Tensor:
         """``(k,)``: each feature's sum of squares."""
-        if self.entries <= _CACHED_ENTRIES:
+        if self.entries <= CACHED_ENTRIES:
             return (self._matrix * self._matrix).sum(0)
         if self.rows.is_contiguous() or not self.rows.is_cpu:
             return torch.linalg.vector_norm(self.rows, dim=1).square_()
         # On a CPU, a norm across rows is four times slower than this.
-        *chunks, last = self._matrix.split(math.ceil(_CACHED_ENTRIES / self.k))
+        *chunks, last = self._matrix.split(math.ceil(CACHED_ENTRIES / self.k))
         total = last.new_zeros((chunks or [last])[0].shape)
         for chunk in chunks:
             total.addcmul_(chunk, chunk)
