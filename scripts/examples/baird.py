@@ -1,11 +1,13 @@
-"""Draw TD(0) diverging on Baird's star as the stability report predicts, while other methods converge."""
+"""Draw TD(0) diverging on Baird's star as the stability report predicts, while other methods converge.
+
+python scripts/examples/baird.py [--output PICTURE]
+"""
 
 import argparse
 
 import torch
 from matplotlib.figure import Figure
 
-from scripts.benchmarks.timing import print_table
 from torchvfa import Transitions, collect
 from torchvfa.envs import BairdFeatures, BairdStar
 from torchvfa.methods import GTD2, TD, TDC, DivergenceError, InterpolatedQ, Method, td_stability
@@ -16,7 +18,7 @@ STATES = BairdStar().model.states
 
 
 def follow(method: Method, data: Transitions) -> torch.Tensor:
-    """The seven states' values after every `STRIDE` steps, until the method stops itself."""
+    """The seven states' values after every `STRIDE` steps, until the data end or the method reports divergence."""
     history = []
     try:
         for first in range(0, len(data), STRIDE):
@@ -30,7 +32,7 @@ def follow(method: Method, data: Transitions) -> torch.Tensor:
 def main(output: str) -> None:
     data = collect("torchvfa/BairdStar-v0", BairdStar.behavior_policy, steps=STEPS, seed=0)
     features, start = BairdFeatures(), torch.tensor(BairdStar.initial_weights, dtype=torch.float64)
-    figure, rows = Figure(figsize=(9, 3.4), layout="constrained"), []
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, (gamma, step_size) in zip(figure.subplots(1, 2, sharey=True), TD_STEPS.items(), strict=True):
         options = {"gamma": gamma, "initial_weights": start}
         methods = {
@@ -49,15 +51,15 @@ def main(output: str) -> None:
             errors, steps = values.square().mean(1).sqrt(), STRIDE * torch.arange(1, len(values) + 1)
             bellman = (gamma * values[-1, 6] - values[-1]).square().mean().sqrt()
             axes.semilogy(steps.numpy(), errors.numpy(), "k:" if "predicted" in name else "-", label=name)
-            rows.append([gamma, name, f"{int(steps[-1]):,}", float(errors[-1]), float(bellman)])
+            print(f"γ = {gamma}, {name}, {steps[-1]:,} steps: value error {errors[-1]:.3g}, TD error {bellman:.3g}")
         axes.set(title=f"γ = {gamma}", xlabel="steps")
     figure.axes[0].set_ylabel("root mean square value error")
     figure.axes[0].legend()
     figure.savefig(output, dpi=90)
-    print_table(["γ", "method", "steps", "value error", "Bellman error"], rows)
+    print(f"Wrote {output}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", default="docs/images/baird.png")
+    parser.add_argument("--output", default="baird.png", help="the picture to write")
     main(parser.parse_args().output)

@@ -2,7 +2,7 @@
 
 python scripts/examples/learned_features.py
 
-A point drifts to the right along a line, and is paid while it crosses a narrow zone. The weights are never trained.
+A point drifts to the right along a line, and is rewarded while it crosses a narrow zone. The weights are never trained.
 Each step solves for the L1-TD fixed point on one set of transitions, and moves the features so that this solution has
 a smaller TD error on another.
 """
@@ -27,7 +27,7 @@ def true_values(state: Tensor) -> Tensor:
 def main(steps: int = 300) -> tuple[float, float]:
     """Returns the root mean squared error of the values, before and after."""
     torch.manual_seed(0)
-    fitting, judging, test = torch.rand(3, 500, 1, dtype=torch.float64)
+    fitting, validation, test = torch.rand(3, 500, 1, dtype=torch.float64)
     features = RBF(torch.linspace(0, 1, 8, dtype=torch.float64)[:, None], 0.12)
     optimizer = torch.optim.Adam(
         [{"params": [features.centers], "lr": 0.003}, {"params": [features.inverse_widths], "lr": 0.2}]
@@ -39,7 +39,7 @@ def main(steps: int = 300) -> tuple[float, float]:
         if step in (0, steps):
             errors.append(float((features(test) @ weights - true_values(test)).detach().square().mean().sqrt()))
             print(f"Step {step}: {int(weights.count_nonzero())} features, value error {errors[-1]:.3f}")
-        td_errors = reward(judging) + (GAMMA * features(judging + SPEED) - features(judging)) @ weights
+        td_errors = reward(validation) + (GAMMA * features(validation + SPEED) - features(validation)) @ weights
         optimizer.zero_grad()
         td_errors.square().mean().backward()
         optimizer.step()

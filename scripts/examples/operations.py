@@ -1,4 +1,7 @@
-"""The default agent beside the usual heuristic and the known answer, on four tasks from operations and finance."""
+"""Compare the default agent with the usual heuristic and the known optimum on a task from operations or finance.
+
+python scripts/examples/operations.py {inventory,battery,option,deep_sea} [--steps N]
+"""
 
 import argparse
 
@@ -16,7 +19,7 @@ def trained(env: str, steps: int) -> AdaptiveQ:
 
 
 def inventory(steps: int) -> dict[str, float]:
-    """The long-run cost of a period."""
+    """The long-run mean cost per period."""
     task, agent = envs.Inventory(), trained("torchvfa/Inventory-v0", steps)
     return {"agent": task.cost(agent.policy), "base-stock": task.cost(task.base_stock(16)), "best": task.optimal_cost()}
 

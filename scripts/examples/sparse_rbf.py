@@ -16,7 +16,7 @@ def chirp(x: Tensor) -> Tensor:
     return (x * (1 - x)).sqrt() * torch.sin(6.6 / (x + 0.15))
 
 
-def main(picture: str = "logs/sparse_rbf_path.png") -> None:
+def main(picture: str = "sparse_rbf_path.png") -> None:
     torch.manual_seed(0)
     x, grid = torch.rand(400), torch.linspace(0, 1, 1000)
     y = chirp(x) + 0.05 * torch.randn(400)
