@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from torchvfa import Exploration, Transitions, collect, evaluate
 from torchvfa.data import Collector
-from torchvfa.methods import AdaptiveQ
+from torchvfa.methods import AdaptiveQ, FittedQ
+from torchvfa.nn import Constant
 
 CLOCK = spaces.Box(0, 9, (1, 1))
 OBSERVATIONS = {  # the space, how it shows the time, and how to read the time from flat states
@@ -175,3 +176,50 @@ def test_episodes_played_side_by_side_match_those_played_in_turn(task, kind):
     method.update(collect(task, steps=300, seed=0))
     options = {"episodes": 27, "seed": 5, "max_steps": 30}
     assert torch.equal(evaluate(method, task, **options), evaluate(method.act, gym.make(task), **options))
+
+
+def clock_with(**members):
+    return type("Mistaken", (Clock,), members)()
+
+
+@pytest.mark.parametrize("run", [lambda env: collect(env, steps=5), lambda env: evaluate(lambda _: -7, env)])
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"reset": lambda self, seed: np.zeros(2)}, r"reset must return \(observation, info\)"),
+        ({"reset": lambda self, seed: (0.0, 0.0)}, r"reset must return \(observation, info\)"),
+        ({"step": lambda self, action: (self.show(), 0.0, False, {})}, "step must return .* terminated, truncated"),
+        ({"step": lambda self, action: None}, "step must return .* got None"),
+    ],
+)
+def test_an_environment_with_another_api_is_told_which_is_needed(run, members, message):
+    with pytest.raises(TypeError, match=message):
+        run(clock_with(**members))
+
+
+def test_usual_mix_ups_name_their_cause():
+    with pytest.raises(TypeError, match="as its observation_space"):
+        collect(gym.Env(), steps=1)
+    with pytest.raises(TypeError, match="agent must be a module or a function, got str"):
+        evaluate("CartPole-v1", AdaptiveQ())
+    with pytest.raises(TypeError, match="env must be an id.* got AdaptiveQ"):
+        collect(AdaptiveQ(), steps=1)
+    with pytest.raises(IndexError, match=r"batch of states, as a tensor of shape \(1, 4\)"):
+        collect("CartPole-v1", lambda observation: int(observation[2] > 0), steps=1)
+
+
+def test_action_masks_may_be_an_attribute():
+    assert (
+        collect(clock_with(action_masks=np.array([False, True, False])), steps=20, seed=0).action.tolist() == [1] * 20
+    )
+
+
+def test_a_method_and_its_policy_stand_for_each_other_and_take_dict_observations():
+    env, method = Clock("Dict"), FittedQ(Constant(3), gamma=0.0)
+    method.fit(collect(env, steps=200, seed=0))  # the reward is the action, so the last one is best
+    assert collect(env, method, steps=10, seed=0).action.tolist() == [2] * 10
+    assert_close(evaluate(method.policy, env), evaluate(lambda _: -5, env))
+    assert_close(method({"b": [[3.0]], "a": 1}), torch.tensor([-7.0, -6, -5]).double(), atol=0.05, rtol=0)
+    for wrong in ({"a": 1}, [3.0, 1]):
+        with pytest.raises(ValueError, match="observation must lie in Dict"):
+            method.act(wrong)

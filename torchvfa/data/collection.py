@@ -31,7 +31,8 @@ def collect(
     Args:
         env: An id, a factory, an environment or a vector environment, whose copies' transitions come one copy after
             another.
-        policy: Maps ``(n, d)`` states to action indices or probabilities. None takes random legal actions.
+        policy: Maps ``(n, d)`` states to action indices or probabilities. A method stands for its greedy policy, and
+            None for uniformly random legal actions.
         steps: The number of transitions.
         seed: Seeds the environment and every random choice.
         exploration: Mixes random actions into ``policy``.
@@ -42,6 +43,8 @@ def collect(
         The transitions. They have ``action_probability`` if the policy gave probabilities and ``exploration`` is None.
     """
     steps = check_count("steps", steps)
+    if isinstance(greedy := getattr(policy, "policy", None), MaskedPolicy):
+        policy = greedy
     with Collector(env, seed=seed, grid_points=grid_points, policy=policy) as collector:
         return collector.collect(policy, steps=steps, exploration=exploration)
 

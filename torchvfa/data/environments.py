@@ -1,6 +1,7 @@
 """Single and vector Gymnasium environments behind one interface that never steps across an episode's end."""
 
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
+from torch import nn
 
 from torchvfa.data.actions import GridPoints
 from torchvfa.data.normalizers import Normalizers, copies_have
@@ -49,7 +51,7 @@ class StepLog(NamedTuple):
 def make_env(env: Environment | EnvSpec, **options: Any) -> gym.Env | VectorEnv:
     """Make an environment from a factory or an id, which may be ``module:Name-v0``. An environment stays as it is."""
     if not isinstance(env, str | EnvSpec):
-        made = env() if callable(env) and not isinstance(env, gym.Env | VectorEnv) else env
+        made = env() if callable(env) and not isinstance(env, gym.Env | VectorEnv | nn.Module) else env
         if not isinstance(made, gym.Env | VectorEnv):
             raise TypeError(
                 f"env must be an id, a gymnasium.Env, a VectorEnv or their factory, got {type(made).__name__}."
@@ -65,7 +67,28 @@ def env_spaces(env: gym.Env | VectorEnv, grid_points: GridPoints = None) -> Spac
     """The spaces of one copy of ``env``."""
     if isinstance(env, VectorEnv):
         return Spaces.from_gymnasium(env.single_observation_space, env.single_action_space, grid_points=grid_points)
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise TypeError(f"env must have a Gymnasium space as its {name}, and {type(env).__name__} does not.")
     return Spaces.from_gymnasium(env.observation_space, env.action_space, grid_points=grid_points)
+
+
+def checked_reset(env: gym.Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
+    """``env.reset``, with a clear error if it does not follow Gymnasium's API."""
+    result = env.reset(seed=seed)
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+        raise TypeError(f"env's reset must return (observation, info), got {reprlib.repr(result)}.")
+    return result[0], result[1] or {}
+
+
+def checked_step(env: gym.Env, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    """``env.step``, with a clear error if it does not follow Gymnasium's API."""
+    result = env.step(action)
+    if result is None or len(result) != 5:
+        raise TypeError(
+            f"env's step must return (observation, reward, terminated, truncated, info), got {reprlib.repr(result)}."
+        )
+    return result
 
 
 MaskReader = Callable[[dict[str, Any]], Any]
@@ -80,7 +103,8 @@ def mask_reader(env: gym.Env, info: dict[str, Any]) -> MaskReader | None:
 
 
 def _ask_for_mask(env: gym.Env, _: dict[str, Any]) -> Any:
-    return env.get_wrapper_attr(_MASK_METHOD)()
+    mask = env.get_wrapper_attr(_MASK_METHOD)
+    return mask() if callable(mask) else mask  # a vector environment's `call` takes either, too
 
 
 def as_reward(reward: Any) -> float:
@@ -132,14 +156,14 @@ class SingleDriver:
         self._start = _random_state(self.env.np_random) if self._seed is None else self._seed
         self._statistics = self._normalizes and self.normalizers.read()
         self._actions: list[Any] = []
-        observation, info = self.env.reset(seed=self._seed)
+        observation, info = checked_reset(self.env, self._seed)
         self._seed, self._read_mask = None, mask_reader(self.env, info)
         self.states = [self.spaces.encode(observation)]
         self.masks = self._read_mask and [checked_mask(self.spaces, self._read_mask(info))]
 
     def step(self, actions: PerCopy, probs: PerCopy, log: list[Any]) -> tuple[int, Sequence[int]]:
         """Take one action for each copy, and log it for `StepLog`. Returns how many copies moved, and which ended."""
-        observation, reward, terminated, truncated, info = self.env.step(self._decode(action := actions[0]))
+        observation, reward, terminated, truncated, info = checked_step(self.env, self._decode(action := actions[0]))
         self._actions.append(action)
         state, masks = self.spaces.encode(observation), self.masks
         if self._read_mask:

@@ -10,9 +10,18 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
 
-from torchvfa.data.environments import as_reward, check_unmasked, env_spaces, make_env, mask_reader
+from torchvfa.data.environments import (
+    as_reward,
+    check_unmasked,
+    checked_reset,
+    checked_step,
+    env_spaces,
+    make_env,
+    mask_reader,
+)
 from torchvfa.data.masks import check_legal
-from torchvfa.inputs import check_count
+from torchvfa.data.policies import MaskedPolicy
+from torchvfa.inputs import check_callable, check_count
 
 Act = Callable[[list[Any], list[Any] | None], list[Any]]  # from observations and their masks to actions
 SingleEnvironment = str | EnvSpec | gym.Env | Callable[[], gym.Env]
@@ -55,6 +64,8 @@ def play(
 ) -> Episodes:
     """`evaluate`, with the number of steps that it took. ``cap`` stands in for a missing time limit."""
     episodes, seed = check_count("episodes", episodes), check_count("seed", seed, 0)
+    agent = getattr(agent, "method", agent) if isinstance(agent, MaskedPolicy) else agent  # for `method.policy`
+    check_callable("agent", getattr(agent, "act", agent))
     made = make_env(env)
     if not isinstance(made, gym.Env):
         raise TypeError("env must be an id or a single environment, got a vector environment.")
@@ -101,7 +112,7 @@ def _one_by_one(act: Callable[[Any], Any], env: gym.Env) -> Act:
 
 def _side_by_side(act: Act, copies: list[gym.Env], seeds: Sequence[int], limit: int) -> Episodes:
     """An episode from each seed, each in a copy of its own."""
-    playing = {i: copies[i].reset(seed=seed) for i, seed in enumerate(seeds)}
+    playing = {i: checked_reset(copies[i], seed) for i, seed in enumerate(seeds)}
     totals, steps = [0.0] * len(seeds), 0
     readers = [mask_reader(copies[i], info) for i, (_, info) in playing.items()]
     for _ in range(limit):
@@ -109,7 +120,7 @@ def _side_by_side(act: Act, copies: list[gym.Env], seeds: Sequence[int], limit: 
         actions = act([observation for observation, _ in playing.values()], masks or None)
         steps += len(actions)
         for i, action in zip(list(playing), actions, strict=True):
-            observation, reward, terminated, truncated, info = copies[i].step(action)
+            observation, reward, terminated, truncated, info = checked_step(copies[i], action)
             totals[i] += as_reward(reward)
             playing[i] = observation, info
             if terminated or truncated:

@@ -74,8 +74,12 @@ def query_vectors(policy: Policy, state: Tensor, actions: ActionSpace) -> Tensor
 
 def _call(policy: Policy, state: Tensor, mask: Tensor | None) -> Tensor:
     state = state.to(input_dtype(check_callable("policy", policy), state.dtype))
-    with torch.no_grad():
-        answer = policy(state, mask) if isinstance(policy, MaskedPolicy) else policy(state)
+    try:
+        with torch.no_grad():
+            answer = policy(state, mask) if isinstance(policy, MaskedPolicy) else policy(state)
+    except Exception as error:
+        error.add_note(f"The policy was called on a batch of states, as a tensor of shape {tuple(state.shape)}.")
+        raise
     return as_tensor("policy's output", answer, dtype=torch.float64, device=state.device)
 
 

@@ -1,5 +1,6 @@
 """A plain-data record of an environment's spaces, which flattens observations and numbers actions."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -107,13 +108,16 @@ class Spaces:
         if self._nested is None:
             state = np.array(self._by_name(observation) if self.state_names else observation)
             if state.size != self.state_size:
+                hint = " For a batch of states, call method.policy." * (state.ndim > 1)
                 raise ValueError(
-                    f"observation must be one state with {self.state_size} coordinates, got shape {state.shape}. "
-                    "For a batch of states, call method.policy."
+                    f"observation must be one state with {self.state_size} variables, got shape {state.shape}.{hint}"
                 )
             return state if state.ndim == 1 else state.reshape(-1)
         if not isinstance(self._nested, gym.Discrete):
-            return np.asarray(gym.flatten(self._nested, observation))
+            try:
+                return np.asarray(gym.flatten(self._nested, observation))
+            except (LookupError, TypeError, ValueError):
+                raise ValueError(f"observation must lie in {self._nested}, got {observation!r}.") from None
         index, state = observation - int(self._nested.start), np.zeros(self.state_size, self._nested.dtype)
         if not 0 <= index < self.state_size:
             raise ValueError(f"observation must lie in {self._nested}, got {observation}.")
@@ -122,6 +126,8 @@ class Spaces:
 
     def as_states(self, state: Any) -> Tensor:
         """Whatever a user passed as flat states, as a checked ``(..., d)`` float64 tensor."""
+        if isinstance(state, Mapping) and isinstance(self._nested, gym.Dict):
+            state = self.encode(state)
         states = as_tensor("state", self._by_name(state) if self.state_names else state, dtype=torch.float64)
         if self._nested is not None and self.state_size > 1 and states.shape[-1:] != (self.state_size,):
             raise ValueError(
