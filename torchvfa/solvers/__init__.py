@@ -1,4 +1,9 @@
-"""Sparse solvers for A·x = b, in torch alone."""
+"""Sparse solvers for A·x = b: the LASSO, L1-regularised TD, matching pursuit and linear complementarity problems.
+
+They depend only on torch, and do not assume that A is symmetric. A feature is *active* if its weight is not zero, and
+its *correlation* is its entry of b − Ax. The pivoting solvers restate their problem as the complementarity problem in
+`torchvfa.solvers.problem`, which defines *slack*, *margin* and *covering vector*.
+"""
 
 from torchvfa.solvers.complementarity import complementary, lcp
 from torchvfa.solvers.path import homotopy, max_penalty

@@ -1,4 +1,4 @@
-"""The factor update: the active variables of Lemke's method, and the inverse of their equations."""
+"""The basis of Lemke's method: its active variables, and the inverse of their equations, updated at each pivot."""
 
 import torch
 from torch import Tensor
@@ -8,24 +8,26 @@ from torchvfa.solvers.problem import Problem
 from torchvfa.solvers.wrappers import Signed
 
 FREE = -1  # marks a slot with no variable, and indexes a slack whose rate is always zero
-_WORTH_HALVING = 150_000  # entries in the columns
+_WORTH_HALVING = 150_000  # entries in the columns, from which it pays to multiply by only half of a `Signed` system
 
 
 class ActiveBasis:
-    """The line along which the slacks of the active variables stay zero, while the level t varies with them.
+    """The active variables, and the direction in which they and the level t move while their slacks stay zero.
 
-    Slot 0 holds t, and every other slot one active variable or nothing. With m variables active there are m equations
-    in m + 1 unknowns; one more, which moves the *driver* at unit rate, makes them square. That matrix stays invertible
-    where M's active block is singular, so folds and exchanges of dependent columns need no rule of their own.
+    The unknowns are stored in *slots*. Slot 0 holds t, and every other slot holds one active variable or is free. With
+    m active variables there are m equations in m + 1 unknowns. One more equation, which moves the *driving variable* at
+    unit rate, makes the system square. Its matrix stays invertible where the active block of M is singular, so neither
+    a turn of the path nor an exchange of dependent columns is a special case.
 
-    A driver is named by a number: v for the slack of variable v, and ~s for the unknown in slot s.
+    The driving variable, ``driver``, is encoded as v for the slack of variable v, and as ~s for the unknown in slot s.
 
     Attributes:
         variables, rows: The variable in each slot, as a list and as a tensor.
-        active: The set of them.
-        columns: ``(slots, N + 1)``: what a unit of each unknown adds to each slack.
-        edges: ``(slots, slots)``: row s is the move that raises the slack of slot s alone.
-        direction: ``(slots,)``: the move that raises the driver alone, or lowers it if it is t. Only `grow` rebinds it.
+        active: The same variables, as a set.
+        columns: ``(slots, N + 1)``, the effect of each unknown on each slack.
+        edges: ``(slots, slots)``. Row s is the move of the unknowns that raises only the slack of slot s.
+        direction: ``(slots,)``, the move that raises only the driving variable, or lowers it if it is t. It is updated
+            in place, except by `grow`.
     """
 
     def __init__(self, problem: Problem, cover: Tensor, rows: Tensor, driver: int) -> None:
@@ -67,7 +69,7 @@ class ActiveBasis:
         return out.addcmul_(self._equations[:, 0], self.direction[0])
 
     def enter(self, variable: int, rate: Tensor) -> int:
-        """Hold at zero the slack that fell at ``rate``, and drive its variable instead. Returns the slot."""
+        """Activate a variable whose slack fell to zero at ``rate``, and make it the driver. Returns its slot."""
         slot = self.free.pop()
         torch.mv(self.edges, self._equations[variable], out=self._effects)[slot] = -1
         self.edges.addcmul_(self._effects_upright, self.direction.div_(rate), value=-1)
@@ -83,7 +85,7 @@ class ActiveBasis:
         return slot
 
     def leave(self, slot: int) -> int:
-        """Hold the variable in ``slot`` where it is, and drive its slack instead. Returns the variable."""
+        """Deactivate the variable in ``slot``, and make its slack the driver. Returns the variable."""
         effects, edge = self._moves[slot], self.edges[slot]
         torch.div(effects, self.direction[slot], out=self._effects)
         self.edges.addcmul_(self._effects_upright, self.direction, value=-1)
@@ -100,13 +102,13 @@ class ActiveBasis:
         return self.driver
 
     def refine(self) -> None:
-        """Correct the direction so that the active slacks stay still. Once asked, it does so after every pivot."""
+        """Apply a step of iterative refinement to the direction, now and after every later pivot."""
         if self._block is None:
             self._block = self._equations[self.rows]
         self.direction.addmv_(self._moves, torch.mv(self._block, self.direction), alpha=-1)
 
     def refactor(self) -> None:
-        """Recompute the edges and the direction from the columns, which sheds the rounding of past updates."""
+        """Recompute the edges and the direction from the columns, which removes accumulated rounding error."""
         equations, units, taken = self._equations[self.rows], self._unit[self.rows], self.rows != FREE
         if self.driver >= 0:
             equations[0], units[0] = self._equations[self.driver], self._unit[self.driver]
@@ -119,7 +121,7 @@ class ActiveBasis:
         self.edges[0] = 0
 
     def _hold(self, columns: Tensor, edges: Tensor) -> None:
-        """Keep views too, because making one costs as much as using it."""
+        """Store the matrices, and views of them, because creating a view costs as much as an operation on it."""
         self.columns, self._equations, self._slack_columns = columns, columns.T, columns[:, :-1]
         self.edges, self._moves, self._effects = edges, edges.T, edges.new_empty(edges.shape[0])
         self._effects_upright = self._effects.unsqueeze(1)

@@ -1,4 +1,4 @@
-"""Many regressions on one set of features. They are solved together, and the rare hard one alone."""
+"""Many regressions on one set of features. They are solved as a batch, and any that fail there one at a time."""
 
 import torch
 from torch import Tensor
@@ -13,19 +13,19 @@ from torchvfa.solvers.selection import NEGLIGIBLE
 from torchvfa.solvers.system import System
 from torchvfa.solvers.wrappers import per_feature
 
-_FEWEST = 6  # problems that are solved sooner together than in turn
-_FORMED_FEATURES = 8192  # 540 MB
+_FEWEST = 6  # the fewest problems that are solved faster as a batch than one at a time
+_FORMED_FEATURES = 8192  # the most features for which A is formed: 540 MB
 _COLUMNS_A_PROBLEM = 16  # about as many columns of A as one solve fetches
 _SHORT = 512  # samples, above which forming the active blocks in each round costs more than working sets do
 _GUESSED_RANK = 512  # the most multiplications for each weight with which a step of ADMM costs less than it saves
 _STEP_ENTRIES = 2**18  # correlations that stay in the cache through a step of OMP
 _FACTOR_ENTRIES = 2**22  # 34 MB for the factors of OMP
 _MARGIN = 1e-11  # an L1 answer's relative residual; Cholesky's jitter leaves about a hundredth of this
-_SUSPECT = 1e-9  # a pivot beside its diagonal entry, below which `omp` decides whether the feature is dependent
+_SUSPECT = 1e-9  # a pivot relative to its diagonal entry, below which `omp` decides whether the feature is dependent
 
 
 class _Gram(System):
-    """A symmetric matrix at hand, from which the parts for a whole batch are gathered at once."""
+    """A system whose symmetric matrix is stored in full, so that the blocks for a whole batch take one gather."""
 
     column_cost = 0
 
@@ -46,7 +46,7 @@ class Batch:
     """One problem for each target of a `System.regression`. Each answer is checked as a single solver's is.
 
     Args:
-        system: It gives up its vector, whose memory may hold the answers.
+        system: Its vector may be overwritten with the answers.
         features: The system's ``(n, k)`` features.
     """
 
@@ -98,7 +98,7 @@ class Batch:
         return guess_supports(system.matrix, factor, self._vectors, bounds)
 
     def _pursue(self, vectors: Tensor, size: int, screen: Screen | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Each problem's ``(B, size)`` features and weights, and whether those are independent and accurate.
+        """Each problem's ``(B, size)`` features and weights, and whether they passed the checks.
 
         `Selection` keeps a row of length k for each chosen feature, which for a batch outgrows the cache. This keeps
         only the inverse of each Cholesky factor, with the batch on the last axis, where torch vectorises.

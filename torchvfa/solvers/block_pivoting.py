@@ -1,4 +1,4 @@
-"""Solving a problem at one point from a guess, by block pivoting or else by Lemke's method."""
+"""Solving a complementarity problem from a warm start, by block pivoting or else by Lemke's method."""
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from torchvfa.solvers.wrappers import Signed, join_signs, split_signs
 def solve_by_blocks(problem: Problem, z: Tensor, limits: Limits, *, lemke: bool = True) -> Outcome | None:
     """Go from any z ≥ 0 to a solution: on a working set if the problem is large, and on all of it otherwise.
 
-    It exchanges blocks of variables for as long as that works. After that it turns to Lemke's method, or returns None
-    without ``lemke``.
+    It uses block principal pivoting for as long as that converges. After that it switches to Lemke's method, or returns
+    None if ``lemke`` is false.
     """
     exchanging = True
 
@@ -48,7 +48,7 @@ def lemke_to_zero(problem: Problem, cover: Tensor, z: Tensor, level: float, limi
 
 
 def _lemke_from(problem: Problem, z: Tensor, slack: Tensor, limits: Limits) -> Outcome:
-    """Shift the offset so that z is a solution, with room to spare for the inactive variables, then shift it back."""
+    """Warm-start Lemke's method, with a covering vector that makes z a solution at t = 1 with positive slacks."""
     room = 1.5 * (violations(z, slack) / problem.unit).max()
     return lemke_to_zero(problem, torch.where(z > 0, -slack, room * problem.unit), z, 1.0, limits)
 

@@ -1,4 +1,4 @@
-"""Solvers for one point: an L1 fixed point, and the general complementarity problem."""
+"""The L1-regularised fixed point at one penalty, and the general linear complementarity problem."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,12 +28,12 @@ def complementary(
     max_features: int | None = None,
     max_steps: int | None = None,
 ) -> Solution:
-    """Solve b − Ax ∈ penalty·∂‖x‖₁ at one penalty, by the fastest route.
+    """Solve b − Ax ∈ penalty·∂‖x‖₁ at one penalty, which is usually faster than following the path to it.
 
     ``x`` is differentiable in the system's tensors, ``penalty``, ``factors`` and ``ridge``.
 
     Args:
-        start: The ``x`` of an earlier solution, of any system with the same features and at any penalty.
+        start: A warm start: the ``x`` of any system with the same features, at any penalty.
         max_features: If the solution has more features than this, return the end of `homotopy` with the same cap.
         system, penalty, factors, ridge, max_steps: As for `homotopy`.
     """
@@ -49,15 +49,15 @@ def complementary(
 
 
 def lcp(matrix: Any, vector: Any, *, start: Any = None, max_steps: int | None = None) -> Solution:
-    """Find x ≥ 0 with Mx + q ≥ 0 and xᵀ(Mx + q) = 0.
+    """Solve a linear complementarity problem: find x ≥ 0 with Mx + q ≥ 0 and xᵀ(Mx + q) = 0.
 
     It finds a solution whenever M is a P-matrix, and whenever there is one and M is positive semidefinite.
     ``x`` is differentiable in M and q.
 
     Args:
         matrix, vector: M, ``(k, k)``, and q, ``(k,)``.
-        start: The ``x`` of an earlier solution.
-        max_steps: Fail after this many pivots on one route.
+        start: A warm start: the ``x`` of an earlier solution.
+        max_steps: The most pivots in one attempt. It makes up to three attempts.
     """
     system, steps = System(matrix, as_vector("vector", vector)), 0
     with torch.inference_mode():
@@ -76,7 +76,7 @@ def _start(start: Any, system: System) -> Tensor:
 
 
 def _complementary(options: L1Options, start: Tensor) -> Solution:
-    """Try the direct route, then the path, then Lemke's method with other covers, which degenerate systems need."""
+    """Try block pivoting, then the path, and for degenerate systems Lemke's method with other covering vectors."""
     problem, limits, steps = options.problem(MARGINS[0]), options.limits, 0
 
     def certified(outcome: Outcome) -> Solution | None:
@@ -85,8 +85,8 @@ def _complementary(options: L1Options, start: Tensor) -> Solution:
         found = status is Status.SOLVED and outcome.z.count_nonzero() <= limits.active
         return Solution(join_signs(outcome.z), steps, residual, status, options.penalty) if found else None
 
-    # On its way, the direct route may hold more features than its answer. If A is not symmetric Lemke's method
-    # may also wander, and is then worth only as many steps as the path is likely to take: none from a cold start.
+    # Block pivoting may pass through more features than its answer has. If A is not symmetric, its fallback to Lemke's
+    # method may wander, so that gets only as many steps as the path is likely to take, and none from a cold start.
     symmetric, known = options.system.symmetric, int(start.count_nonzero())
     budget = Limits(min(limits.steps, 50 + 4 * known) if known and not symmetric else limits.steps, 2 * limits.active)
     direct = solve_by_blocks(problem, split_signs(start), budget, lemke=symmetric or known > 0)
@@ -102,7 +102,7 @@ def _complementary(options: L1Options, start: Tensor) -> Solution:
 
 
 def _lcp_attempts(system: System, start: Tensor, limits: Limits) -> Iterator[tuple[Problem, Outcome]]:
-    """The direct route, then Lemke's method with two covers, of which either may succeed alone."""
+    """Block pivoting, and then Lemke's method with two covering vectors. Either may succeed where the other fails."""
     q = system.vector
     norms = system.columns(torch.arange(len(q), device=q.device)).abs_().amax(1)
     problem = Problem.of(system, q, norms, MARGINS[0])

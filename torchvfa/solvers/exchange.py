@@ -1,4 +1,4 @@
-"""The rounds of block pivoting, for a batch of problems that share one matrix. A single problem is a batch of one."""
+"""Block principal pivoting, for a batch of problems that share one matrix. A single problem is a batch of one."""
 
 import math
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from torch.nn.functional import hardshrink, pad
 from torchvfa.solvers.system import System
 
 _ROUNDS = 30
-_PATIENCE = 2  # rounds with no fewer wrong guesses than the best so far
-_FIRST_QUOTA = 8  # features that may enter in one round
-_BOLD_ROUNDS = 3  # before descent begins: they shed the many wrong features of a rough start at once
+_PATIENCE = 2  # iterations in a row that may fail to reduce the number of violated conditions
+_FIRST_QUOTA = 8  # features that may enter in one iteration
+_BOLD_ROUNDS = 3  # iterations before descent begins, in which all features with the wrong sign leave at once
 _ROUNDS_A_FEATURE = 6  # on a coherent dictionary, descent tries a few features for each that it keeps
-_WORTH_ENTERING = 0.5  # of the worst violation: most lesser ones vanish once that is mended
-_SINGULAR = 1e-9  # a pivot, beside its diagonal entry
-_CROWDED = 1e-3  # a pivot that shows the first guess to be near copies, among which exchanges cycle
-_JITTER = 2e-14  # of the diagonal: just enough for Cholesky to pass a dependent feature
+_WORTH_ENTERING = 0.5  # a fraction of the worst violation: most smaller ones vanish once that is fixed
+_SINGULAR = 1e-9  # a pivot, relative to its diagonal entry
+_CROWDED = 1e-3  # a pivot below this shows that the first guess holds near-duplicates, among which pivoting cycles
+_JITTER = 2e-14  # relative to the diagonal: just enough for Cholesky to pass a dependent feature
 _GROUP_ENTRIES = 2**17  # correlations that stay in the cache between two operations
 _BLOCK_ENTRIES = 2**23  # 67 MB for a group's blocks of A
 
@@ -27,9 +27,9 @@ class Guess(NamedTuple):
     """A guess of the active set for each of B problems.
 
     Attributes:
-        problems: ``(B,)``, their places in the batch.
-        features, signs: ``(B, s)``, the active features and their signs. A shorter list ends in signs of zero.
-        sizes: ``(B, s)``, the magnitudes of the weights from which descent goes on, or None before it begins.
+        problems: ``(B,)``, their indices in the batch.
+        features, signs: ``(B, s)``, the active features and their signs. A shorter list is padded with zero signs.
+        sizes: ``(B, s)``, the magnitudes of the weights from which descent continues, or None before it begins.
     """
 
     problems: Tensor
@@ -54,7 +54,7 @@ class Guess(NamedTuple):
         return [part for part in self[1:] if part is not None]
 
     def keeping(self, keep: Tensor) -> "Guess":
-        """With only the entries that a ``(B, s)`` mask marks."""
+        """The guess with only the features where a ``(B, s)`` mask is true."""
         places = keep.cumsum(1).mul_(keep)
         shape = keep.shape[0], int(places.max()) + 1
         return Guess(self.problems, *(part.new_zeros(shape).scatter_(1, places, part)[:, 1:] for part in self.lists))
@@ -65,14 +65,14 @@ class Guess(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What follows from a guess.
+    """The solution on a guessed active set, and how far it is from optimal.
 
     Attributes:
         weights: ``(B, s)``, which put each active feature's correlation on its bound.
         sizes: ``(B, s)``, the weights times their guessed signs.
-        pivots: ``(B, s)``, as shares of the diagonal. A tiny one marks a feature that depends on those before it.
+        pivots: ``(B, s)``, relative to the diagonal. A tiny one marks a feature that depends on those before it.
         correlation: ``(B, k)``, b − Ax.
-        excess: ``(B, k)``, how far each inactive feature's correlation is past its bound, in its unit.
+        excess: ``(B, k)``, how far each inactive feature's correlation is past its bound, relative to its scale.
     """
 
     weights: Tensor
@@ -84,14 +84,14 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Exchange:
-    """Guess each problem's active set, solve on it, and exchange many wrong guesses at once (Júdice & Pires, 1994).
+    """Block principal pivoting (Júdice & Pires, 1994): solve on a guessed active set, then swap many features.
 
     Attributes:
         system: A. Its vector is not used.
         vectors: ``(B, k)``, each problem's b.
         bounds: ``(k,)``, for b − Ax ∈ bounds·∂‖x‖₁. With None it solves x ≥ 0, Ax ≥ b and xᵀ(Ax − b) = 0.
-        unit: ``(k,)``, the natural size of each entry of b − Ax.
-        tolerances: ``(B, 1)``, how far an answer may violate a condition, in that unit.
+        unit: ``(k,)``, the scale of each entry of b − Ax.
+        tolerances: ``(B, 1)``, how far an answer may violate a condition, relative to that scale.
     """
 
     system: System
@@ -128,8 +128,8 @@ class Exchange:
     def descend(self, start: Tensor) -> tuple[Tensor, Tensor]:
         """The ``(B, k)`` answers from ``(B, k)`` starts, and which of them meet every condition. The others are zero.
 
-        A must be positive semidefinite. After the first rounds, features leave one at a time, as the objective falls
-        (Lawson & Hanson, 1974). That takes more rounds than `attempt`, but does not cycle.
+        A must be positive semidefinite. After the first iterations, features leave one at a time, so that the objective
+        always falls (Lawson & Hanson, 1974). That takes more iterations than `attempt`, but does not cycle.
         """
         x, solved = torch.zeros_like(self.vectors), self.vectors.new_zeros(len(start), dtype=torch.bool)
         guesses, rounds, k = [Guess.supports(start)], 0, len(self.unit)
@@ -142,7 +142,7 @@ class Exchange:
         return x, solved
 
     def _descend(self, guess: Guess, quota: int, descending: bool, x: Tensor, solved: Tensor) -> Guess:
-        """One round: write down the answers that stand, and return the next guess for the other problems."""
+        """One iteration: store the answers that are optimal, and return the next guess for the other problems."""
         tolerances = self.tolerances[guess.problems]
         trial = self._try(guess, self.vectors.index_select(0, guess.problems), semidefinite=True)
         worst, entrants = _worst_of_runs(trial.excess, quota)
@@ -215,8 +215,8 @@ def _solve(blocks: Tensor, targets: Tensor, symmetric: bool) -> tuple[Tensor, Te
 def _solve_padded(blocks: Tensor, targets: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
     """`_solve` for the ``active`` entries of positive semidefinite blocks, which it overwrites.
 
-    With a dependent feature, the weights lie far out along a direction that leaves the fit as it is and lowers the
-    penalty, if there is one. Descent along it exchanges that feature for another.
+    With a linearly dependent feature, the weights come out very large, along a direction that leaves the fit unchanged
+    and lowers the penalty if that is possible. Descent in that direction swaps the feature for another.
     """
     diagonal = blocks.diagonal(0, 1, 2)
     diagonal.copy_(own := diagonal.mul(1 + _JITTER).where(active, 1e300))  # so large that the weight is zero
@@ -227,9 +227,9 @@ def _solve_padded(blocks: Tensor, targets: Tensor, active: Tensor) -> tuple[Tens
 
 
 def _worst_of_runs(excess: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The largest entry in each of about ``count`` runs of neighbours, and its place.
+    """The largest entry in each of about ``count`` runs of adjacent features, and its index.
 
-    This is several times faster than ranking them, and keeps near copies, which are often neighbours, apart.
+    This is several times faster than ``topk``. It also avoids picking near-duplicates, which are often adjacent.
     """
     k, run = excess.shape[1], math.ceil(excess.shape[1] / count)
     run = 2 ** (run - 1).bit_length()  # which often divides k

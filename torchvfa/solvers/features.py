@@ -1,4 +1,4 @@
-"""Feature matrices, dense or sparse, behind the few operations that a system asks of them."""
+"""One interface for dense and sparse feature matrices, with the few operations that a `System` needs."""
 
 import math
 import warnings
@@ -25,7 +25,7 @@ class Features:
         self._matrix, self.rows, self.entries = matrix, matrix.T, matrix.numel()
         self.n, self.k = matrix.shape
         self._multiplier, self._zero = self.rows, matrix.new_zeros(self.k)
-        self._by_rows = self.entries >= LARGE and matrix.is_cpu and matrix.stride(1) == 1  # worth reading as it lies
+        self._by_rows = self.entries >= LARGE and matrix.is_cpu and matrix.stride(1) == 1  # large and row-major
 
     def take(self, index: Tensor) -> Tensor:
         """``(m, n)``: the features at ``index``, sparse if Φ is."""
@@ -102,7 +102,7 @@ class SparseFeatures(Features):
 
 
 def select_sparse(matrix: Tensor, axis: int, index: Tensor) -> Tensor:
-    """``index_select`` of a sparse matrix. torch's own fails in inference mode, which its worker threads are not in."""
+    """``index_select`` of a sparse matrix. torch's own fails in inference mode when it uses several threads."""
     with torch.inference_mode(False):
         selected = matrix.index_select(axis, index)
     return selected.clone()  # in inference mode, only a sparse tensor that was made there can be transposed
@@ -114,7 +114,7 @@ def features_of(matrix: Tensor) -> Features:
 
 
 def as_features(name: str, value: Any, like: Features | None = None) -> tuple[Features, Tensor]:
-    """Convert and check a matrix, shaped and placed as ``like``. Also returns each feature's root mean square."""
+    """Convert and check a matrix, with the shape and device of ``like``. Also returns each feature's RMS."""
     matrix = as_tensor(name, value, dtype=torch.float64, device=like.rows.device if like else None)
     rows, columns = (like.n, like.k) if like else (None, None)
     if matrix.ndim != 2 or 0 in matrix.shape or (like and matrix.shape != (rows, columns)):

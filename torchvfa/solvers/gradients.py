@@ -1,8 +1,9 @@
-"""Gradients of the solvers' answers, from their optimality conditions.
+"""Implicit differentiation of the solvers' answers.
 
-Near almost every problem the active features and their signs stay the same, so the answer is that of one small linear
-system. Each function here solves that system again under autograd, and lends its derivatives, of any order, to the
-certified answer. Where a feature is about to enter or leave, they are the derivatives of the side where it is inactive.
+Under almost every small change to a problem, the active features and their signs stay the same, so the answer is that
+of one small linear system. Each function here solves that system again under autograd, and attaches its derivatives, of
+any order, to the solver's answer. Where a feature is about to enter or leave, the derivatives are one-sided, with that
+feature inactive.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ _SHARED_FEATURES = 4096  # the most for which a batch forms its part of A at onc
 
 
 def needs_gradient(*arguments: Any) -> bool:
-    """Whether autograd is on, and follows any of these systems, tensors or plain numbers."""
+    """Whether autograd is on, and any of these systems, tensors or numbers requires a gradient."""
     return torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in arguments)
 
 
@@ -61,9 +62,9 @@ def capped_l1_gradient(system: System, x: Tensor, factors: Any, ridge: Any) -> T
 
 
 def batch_gradient(system: System, x: Tensor, penalty: Any, factors: Any) -> Tensor:
-    """`l1_gradient` for the ``(B, k)`` answers to a regression's B targets. Those of OMP are ones with no penalty."""
+    """`l1_gradient` for the ``(B, k)`` answers to a regression's B targets. For OMP, the penalty is zero."""
     size = int(x.count_nonzero(1).max())
-    index = x.abs().topk(size).indices  # a shorter list ends in inactive features
+    index = x.abs().topk(size).indices  # a shorter list is padded with inactive features
     weights, parts = x.gather(1, index), []
     count = len(x) if len(system) <= _SHARED_FEATURES else max(_SHARED_FEATURES // max(size, 1), 1)
     for start in range(0, len(x), count):

@@ -1,4 +1,4 @@
-"""The points at which a path turns."""
+"""Knots: the points of a piecewise-linear path at which the active set changes."""
 
 from typing import NamedTuple, Self
 
@@ -13,10 +13,10 @@ _GOAL = 3e-11  # how far from the problem Lemke's method ends, relative to its s
 
 
 class Knot(NamedTuple):
-    """The end of a segment: all that `Lemke` needs to go on from there. See `ActiveBasis` for the slots and the driver.
+    """The end of a segment: all that `Lemke` needs to restart there. See `ActiveBasis` for the slots and the driver.
 
-    Slot 0 of ``values`` holds t − ``goal``. It aims a little above zero, and leaves the rest to one linear solve,
-    because at a penalty of zero every slack ties at the end.
+    Slot 0 of ``values`` holds t − ``goal``. Lemke's method stops at a ``goal`` slightly above zero, and one linear
+    solve covers the rest, because at a penalty of zero all slacks reach zero together.
     """
 
     rows: Tensor
@@ -36,7 +36,7 @@ class Knot(NamedTuple):
         return cls(rows, values, ~0, goal)
 
     def point(self, size: int) -> Tensor:
-        """z."""
+        """The ``(size,)`` variables z at this knot."""
         return self.values.new_zeros(size + 1).put_(self.rows, self.values, accumulate=True)[:size]
 
 

@@ -1,4 +1,4 @@
-"""Pivot selection: Lemke's method, which follows a path of straight segments."""
+"""Lemke's method, which follows a piecewise-linear path of solutions by pivoting."""
 
 import math
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from torchvfa.solvers.problem import Problem, violations
 from torchvfa.solvers.solution import Status
 
 _TINY = 1e-300
-_NOISE = 0.03  # the rounding error that one step may commit, as a share of the margins
-_HOPELESS = 1e-7  # rounding error, in the slacks' units, at which the method gives up
+_NOISE = 0.03  # the rounding error allowed in one step, as a fraction of the margins
+_HOPELESS = 1e-7  # rounding error, relative to the slacks' scale, at which the method gives up
 _REPAIRS = 8
 
 
 class Limits(NamedTuple):
-    """The pivots after which a solve fails, and the number of active variables that it stops short of exceeding."""
+    """The most pivots, after which a solve fails, and the most active variables, at which it stops early."""
 
     steps: int
     active: float = math.inf
@@ -29,19 +29,19 @@ class Limits(NamedTuple):
 class Lemke:
     """The solutions of a problem whose offset is q + t·cover, followed from a knot until t is zero.
 
-    Iterating moves to the end of each segment in turn, and pivots on resuming. It reads from the device once a step,
-    unless rounding calls for a repair.
+    Each step of the iterator moves to the end of a segment, and the pivot there happens when iteration resumes. It
+    synchronises with the device once per step, or more often if it has to repair rounding error.
 
     Args:
-        problem, cover, start: The path to follow, and its first knot.
+        problem, cover, start: The problem, the covering vector and the first knot.
         limits: When to end as ``MAX_STEPS`` or ``STOPPED``.
-        ceiling: A variable that reaches its entry here stays there, and its slack is ignored from then on.
+        ceiling: An upper bound for each variable. One that reaches its bound is frozen there, and its slack is ignored.
 
     Attributes:
         ended, status: Whether it has ended, and how.
-        steps: The pivots so far.
-        frozen: Each variable that reached its ceiling, with the number of segments up to there.
-        held: z of the frozen variables, which knots leave out.
+        steps: The number of pivots so far.
+        frozen: Each frozen variable, with the number of segments before it was frozen.
+        held: The values of the frozen variables, which knots leave out.
     """
 
     def __init__(
@@ -77,11 +77,11 @@ class Lemke:
             visited.add(signature)
 
     def knot(self) -> Knot:
-        """The present point."""
+        """The current point."""
         return Knot(self._basis.rows.clone(), self._values.clone(), self._basis.driver, self._goal)
 
     def beyond(self) -> Knot | None:
-        """If the path ended on a ray, a point so far along it that whatever could block it has done so."""
+        """If the path ended on a ray, a point so far along it that any variable that could block it has done so."""
         if self.status is not Status.RAY:
             return None
         knot, direction = self.knot(), self._basis.direction
@@ -90,12 +90,12 @@ class Lemke:
         return knot
 
     def back_up(self, share: float) -> None:
-        """End the path this share of the last segment before its end."""
+        """Step back by the fraction ``share`` of the last segment, and end the path there."""
         self._values.addcdiv_(self._basis.direction, self._speed, value=share)
         self._end(Status.STOPPED)
 
     def point(self) -> Tensor:
-        """z where the path ended. After a success it is solved afresh, without margins, if that fits better."""
+        """z where the path ended. After a success it is re-solved without margins, if that lowers the residual."""
         basis, unit = self._basis, self._problem.unit
         if not self.status.ok:
             return self.knot().point(self._size)
@@ -110,10 +110,10 @@ class Lemke:
         return points[int(new <= old)]
 
     def _next_event(self) -> int:
-        """The ratio test: the place of the distance that reaches zero first, or FREE if the path ends here.
+        """The ratio test: the index of the quantity that reaches zero first, or FREE if the path ends here.
 
-        No distance counts as less than the rounding error that a step may commit. So a slack at zero does not block on
-        a rate that is only rounding, and an active slack, which should not move, blocks if the error is too large.
+        Distances to zero are floored at the rounding error allowed in one step. So a slack at zero does not block on a
+        rate that is only rounding error. An active slack, which should not move, blocks if its error is too large.
         """
         basis = self._basis
         for repair in range(_REPAIRS):
@@ -129,7 +129,7 @@ class Lemke:
                 basis.refine()
             elif repair == 1:
                 basis.refactor()
-            elif (drift := self._drift()) < _HOPELESS:  # a fresh factorisation is no better: live with this noise
+            elif (drift := self._drift()) < _HOPELESS:  # a fresh factorisation is no better, so accept this error
                 self._noise = self._problem.margin * self._problem.unit * (4 * drift / self._problem.margin.min())
                 self._floor[: self._size] = self._noise
             else:  # if t is rising, the next event is so far off that it is only rounding
@@ -137,7 +137,7 @@ class Lemke:
         return self._end(Status.INACCURATE)
 
     def _drift(self) -> float:
-        """How far an active slack would stray on the way to the next true event, in its unit."""
+        """How far an active slack would drift before the next real event, relative to its scale."""
         rows = self._basis.rows[self._basis.slots()]
         error = (self._slack_rates[rows] / self._problem.unit[rows]).abs_().max()
         return float(error / -self._speeds.index_fill_(0, rows, 0).min())
@@ -187,7 +187,10 @@ class Lemke:
         return FREE
 
     def _lay_out(self, slacks: Tensor, values: Tensor) -> None:
-        """Put all that must stay non-negative in one vector: slacks, unknowns, room under ceilings, and the horizon."""
+        """Pack all that must stay non-negative into one vector, so that the ratio test is a single operation.
+
+        That is the slacks, the unknowns, their distances to the ceilings, and a distant horizon that detects a ray.
+        """
         basis, size, slots = self._basis, self._size, len(self._basis.variables)
         sizes = [size + 1, slots, 0 if self._ceiling is None else slots, 1]
         self._horizon = sum(sizes) - 1

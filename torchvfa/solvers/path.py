@@ -1,4 +1,4 @@
-"""The homotopy: the solutions of b − Ax ∈ penalty·∂‖x‖₁ as the penalty falls."""
+"""The regularisation path: the solutions of b − Ax ∈ penalty·∂‖x‖₁ as the penalty falls."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from torchvfa.solvers.system import System
 from torchvfa.solvers.working_set import is_small
 from torchvfa.solvers.wrappers import Cached, Signed, join_signs, per_feature, split_signs, with_ridge
 
-_WORTH_KEEPING = 100_000  # the cost of a column
+_WORTH_KEEPING = 100_000  # the `column_cost` from which computed columns are cached
 
 
 def homotopy(
@@ -36,7 +36,10 @@ def homotopy(
     stop: StopRule | None = None,
     retire_at: Any = None,
 ) -> Path:
-    """Follow the solutions of b − Ax ∈ penalty·∂‖x‖₁ from the largest penalty down to ``penalty``, through any folds.
+    """Follow the solutions of b − Ax ∈ penalty·∂‖x‖₁ from the largest useful penalty down to ``penalty``.
+
+    For a regression this is the LASSO path, and for `System.td` that of LARS-TD. If A is not a P-matrix, the penalty
+    may rise along part of the path.
 
     Args:
         system: A and b.
@@ -45,8 +48,8 @@ def homotopy(
         ridge: A number, or ``(k,)``, added to the diagonal of A.
         max_features: End, with status ``STOPPED``, at the penalty where one more feature than this would be active.
         max_steps: Fail after this many changes of the active set.
-        stop: Called with x at the two ends of each segment. It returns None to go on, or the share of the segment
-            at which to end.
+        stop: Called with x at the two ends of each segment. It returns None to continue, or the fraction of the
+            segment at which to end.
         retire_at: ``(k,)``. A weight that reaches its entry keeps that value for the rest of the path, and is exempt
             from the optimality conditions. Zero entries mean never.
     """
@@ -61,7 +64,7 @@ def homotopy(
 
 @torch.inference_mode()
 def max_penalty(system: System, *, factors: Any = 1.0, ridge: Any = 0.0) -> float:
-    """The penalty at which the path starts: from there up, no penalised feature is active."""
+    """The penalty at which the path starts. At or above it, every penalised weight is zero."""
     return L1Options.check(system, 0, factors, ridge, None, None).origin()[1]
 
 
@@ -92,7 +95,7 @@ class L1Options:
 
     @cached_property
     def signed(self) -> Signed:
-        """The system in non-negative variables. All attempts share it, and so the columns that it has fetched."""
+        """The system in non-negative variables. All attempts share it, and so its cache of columns."""
         signed = Signed(self.system)
         return Signed(Cached(self.system)) if is_small(signed) and signed.column_cost > _WORTH_KEEPING else signed
 
@@ -101,7 +104,7 @@ class L1Options:
         return Problem.l1(self.signed, self.penalty * self.factors, margin)
 
     def origin(self) -> tuple[Tensor, float]:
-        """Where the path starts: the fit of the unpenalised features, and the least penalty that admits no other."""
+        """Where the path starts: the fit of the unpenalised features, and the least penalty that keeps out the rest."""
         system, free = self.system, (self.factors == 0).nonzero()[:, 0]
         x, correlation = torch.zeros_like(system.vector), system.vector
         if len(free):
@@ -114,7 +117,7 @@ class L1Options:
 
 
 def follow_path(options: L1Options, stop: StopRule | None = None, retire_at: Tensor | None = None) -> Path:
-    """The path, or as much of it as was found. If rounding defeats the first margins, it tries wider ones."""
+    """The path, or as much of it as was found. If rounding exceeds the margins, it retries with wider ones."""
     (x, top), cover = options.origin(), torch.cat([options.factors] * 2)
     if top == math.inf:
         features = x.nonzero()[:, 0]
@@ -139,7 +142,7 @@ def follow_path(options: L1Options, stop: StopRule | None = None, retire_at: Ten
 
 
 def _trace_through_rays(problem: Problem, cover: Tensor, start: Knot, limits: Limits) -> Trace:
-    """The path, carried on from the mirror image of each ray on which it runs back to an infinite penalty.
+    """The path. If it leaves along a ray towards an infinite penalty, it continues from that ray's mirror image.
 
     Such rays come in pairs, x = A⁻¹b ± penalty·d on the active set, and only the one on which the path starts is its
     own mirror image. Joining the pairs makes a curve that cannot close, so it must reach the penalty asked for.
@@ -184,7 +187,7 @@ def _admit_faint_features(trace: Trace, problem: Problem, limits: Limits) -> Tra
 
 
 def _as_path(trace: Trace, problem: Problem, cover: Tensor, penalty: float) -> Path:
-    """Certify the end of a trace, and turn its knots into signed weights."""
+    """Check the optimality of a trace's end, and turn its knots into signed weights."""
     knots, k, x = trace.knots, cover.shape[0] // 2, join_signs(trace.z)
     if len(knots) > 2:
         knots = [knots[0], *knots[2:]]  # the first segment is only as long as a margin
@@ -204,7 +207,7 @@ def _as_path(trace: Trace, problem: Problem, cover: Tensor, penalty: float) -> P
 
 
 def _merge_ties(levels: Tensor, weights: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
-    """Make one knot of those that only the margins keep apart. A weight that is zero at any of them is zero there."""
+    """Merge the knots that only the margins keep apart. A weight that is zero at any of them is zero there."""
     falls = levels.diff().abs_() > 3e-11 * levels[0]
     if falls.all():
         return levels, weights

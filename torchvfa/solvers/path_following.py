@@ -21,14 +21,14 @@ from torchvfa.solvers.wrappers import join_signs
 StopRule = Callable[[Tensor, Tensor], float | None]
 
 _HORIZON = 1024  # the most knots between two checks
-_PROBES = 4  # the knots that a rough check looks at
-_FEW = 32  # the most knots that are cheaper to check exactly than roughly
-_NEARLY = 256  # the most violators at those for which a thorough check follows at once
-_DOUBTS = 1024  # the most variables to recruit because a bound cannot rule them out
+_PROBES = 4  # the number of knots that a quick check samples
+_FEW = 32  # the most knots that are cheaper to check exactly than by sampling or a bound
+_NEARLY = 256  # if a quick check finds no more violators than this, a full check follows at once
+_DOUBTS = 1024  # the most variables to add to the working set because a bound cannot rule them out
 
 
 class Trace(NamedTuple):
-    """A path's knots, its polished last point and how it ended. See `Lemke` for ``beyond`` and ``frozen``."""
+    """A path's knots, its exact last point and how it ended. See `Lemke` for ``beyond`` and ``frozen``."""
 
     knots: list[Knot]
     z: Tensor
@@ -64,16 +64,16 @@ def trace_whole(
 
 
 def trace_on_working_set(problem: Problem, cover: Tensor, start: Knot, limits: Limits) -> Trace:
-    """Pivot on a few variables, recruit those that should have entered, go back to before they should, and repeat.
+    """Follow the path on a working set, add the variables that should have entered, back up to there, and repeat.
 
-    Slacks are linear along a segment, so a variable that has no reason to enter at any knot has none in between.
+    Slacks are linear along a segment, so checking the other variables at the knots is enough.
     """
     z = start.point(len(cover))
     route = _Route(problem, cover, start, z.nonzero()[:, 0])
     route.working.recruit(route.working.excess(problem.slack(z)))
     if not len(route.working):
         return Trace([start, start], z, 0, Status.SOLVED, None, {})
-    for _ in range(len(cover) + limits.steps):  # each round recruits a variable or passes a knot
+    for _ in range(len(cover) + limits.steps):  # each iteration adds a variable or passes a knot
         lemke, new_knots = route.extend(limits)
         z = route.working.spread(lemke.point())
         if route.check(new_knots, beyond := lemke.beyond()) and lemke.ended:
@@ -92,10 +92,10 @@ class _Route:
         places = (start.rows != FREE).cumsum(0).sub_(1).where(start.rows != FREE, FREE)
         self.working, self.knots = WorkingSet(problem, support), [start._replace(rows=places)]
         self._problem, self._cover = problem, cover
-        self._certain = 1  # how many knots are known to suit the variables outside too
+        self._certain = 1  # how many knots are known to be optimal for the variables outside the set too
 
     def extend(self, limits: Limits) -> tuple[Lemke, list[Knot]]:
-        """Pivot on from the last knot. Returns the solver and the new knots."""
+        """Continue pivoting from the last knot. Returns the solver and the new knots."""
         working, knots = self.working, self.knots
         limits = limits._replace(steps=limits.steps - max(len(knots) - 2, 0))
         lemke = Lemke(working.problem, self._cover[working.index], knots[-1], limits)
@@ -107,7 +107,7 @@ class _Route:
         return lemke, new_knots
 
     def check(self, new_knots: list[Knot], beyond: Knot | None) -> bool:
-        """Whether every knot stands, and the ray to ``beyond``. If not, recruit, and drop the knots that fall."""
+        """Whether all knots, and the ray to ``beyond``, are optimal. If not, grow the set and drop the wrong knots."""
         working, ray = self.working, [beyond] if beyond else []
         if len(working) == len(self._cover):
             return True
@@ -128,7 +128,7 @@ class _Route:
         return self._certain == count and not (recruited and ray)
 
     def _drop_violated(self) -> None:
-        """Drop the knots from the first at which one of the latest recruits should be active."""
+        """Drop the knots from the first at which a newly added variable should be active."""
         (levels, variables, values), working = tabulate(self.knots, len(self.working)), self.working
         part, recruits = working.problem, working.latest
         slack = torch.addr(part.offset[recruits], levels, self._cover[working.index[recruits]])
@@ -138,12 +138,12 @@ class _Route:
         self._certain = min(self._certain, len(self.knots))
 
     def _excess_at(self, knots: list[Knot]) -> Tensor:
-        """Each outsider's largest excess at these knots, as a share of anyone's largest at the same knot."""
+        """Each outside variable's largest violation at these knots, relative to the worst at the same knot."""
         excess = self.working.excess(self._slacks(*self._tabulate(knots)))
         return excess.div_(excess.amax(1, keepdim=True).abs_().clamp_(1e-100, 1e100)).amax(0)
 
     def _bound_on_excess(self, knots: list[Knot]) -> Tensor:
-        """An upper bound on each outsider's largest excess at these knots. Exact if a sketch leaves many doubts."""
+        """A bound on each outside variable's largest violation at these knots. It is exact if a sketch is too loose."""
         (levels, support, points), problem = self._tabulate(knots), self._problem
         if len(knots) > _FEW and (sketch := problem.system.sketch(support, points)):
             mix = torch.column_stack([levels, -sketch[2], sketch[0]])

@@ -1,4 +1,8 @@
-"""The one problem that the pivoting solvers solve, and the certificate that judges their answers."""
+"""The linear complementarity problem that all pivoting solvers work on, and the check of their answers.
+
+Lemke's method adds t times a *covering vector*, called ``cover``, to the offset q. It starts from a known solution at
+some level t > 0, and follows the solutions as t goes to zero.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +16,7 @@ from torchvfa.solvers.solution import Status
 from torchvfa.solvers.system import System
 from torchvfa.solvers.wrappers import Signed
 
-TOLERANCE = 5e-10  # the largest relative residual of an answer: it stays under 1e-9 when rounded another way
+TOLERANCE = 5e-10  # the largest relative residual of an answer: it stays under 1e-9 when computed another way
 MARGINS = (1e-12, 1e-10)  # the perturbation that breaks ties, in a first attempt and a second
 
 
@@ -32,10 +36,10 @@ class Problem:
     Attributes:
         system: M. Its vector is not used.
         offset: q.
-        unit: The natural size of each slack, which makes every tolerance relative.
-        margin: How far each slack may fall below zero, in its unit. The margins are tiny and random, so no two slacks
-            reach theirs at once. This is the lexicographic rule, with numbers in place of symbols.
-        scale: What the residual is relative to.
+        unit: The scale of each slack, which makes every tolerance relative.
+        margin: How far each slack may fall below zero, relative to its scale. The margins are tiny and random, so no
+            two slacks reach theirs at once. This is a numerical form of the lexicographic rule for breaking ties.
+        scale: The size of b, which the residual is relative to.
     """
 
     system: System
@@ -46,7 +50,7 @@ class Problem:
 
     @classmethod
     def of(cls, system: System, offset: Tensor, norms: Tensor, margin: float) -> Self:
-        """Choose units for a system whose rows have the given ``norms``."""
+        """The problem, with scales chosen for a system whose rows have the given ``norms``."""
         sizes = system.vector.abs()
         scale = float(sizes.max()) or 1.0
         unit = norms * (sizes / norms).nan_to_num_(0, 0).max()
@@ -63,7 +67,7 @@ class Problem:
         return self.offset + self.system.product(z.unsqueeze(1)).squeeze(1)
 
     def judge(self, outcome: Outcome) -> tuple[float, Status]:
-        """An outcome's relative residual, and its status in the light of that."""
+        """An outcome's relative residual, and its status, which becomes ``INACCURATE`` if that is too large."""
         residual = float(violations(outcome.z, outcome.slack).max()) / self.scale
         return residual, Status.INACCURATE if outcome.status.ok and not residual <= TOLERANCE else outcome.status
 
@@ -75,7 +79,7 @@ def _margins(size: int, margin: float, device: torch.device) -> Tensor:
 
 
 def violations(z: Tensor, slack: Tensor) -> Tensor:
-    """How far each slack is from what z ≥ 0 demands of it: zero where z is positive, non-negative elsewhere."""
+    """How far each slack violates complementarity: it must be zero where z > 0, and otherwise non-negative."""
     return torch.where(z > 0, slack, slack.clamp_max(0)).abs_()
 
 

@@ -17,8 +17,8 @@ from torchvfa.solvers.system import System
 from torchvfa.solvers.working_set import is_small
 from torchvfa.solvers.wrappers import with_ridge
 
-_POOL = 256  # the candidates in a rehearsal
-_AHEAD = 64  # the most choices that it foresees
+_POOL = 256  # the number of best-scoring features on which the next choices are predicted
+_AHEAD = 64  # the most choices that are predicted at once
 
 
 def omp(
@@ -30,17 +30,18 @@ def omp(
     min_gain: float = 0.0,
     ridge: Any = 0.0,
 ) -> Pursuit:
-    """Add the feature with the best score and solve A·x = b on those chosen, until none has anything to add.
+    """Orthogonal matching pursuit: repeatedly add the best-scoring feature, and solve A·x = b on those selected.
 
     The fits are differentiable in the system's tensors and in ``ridge``, with the choice of features held fixed.
 
     Args:
         system: A and b. With ``(k, m)`` targets, all share one support and their squared scores add.
         max_features: The most features, forced ones included.
-        score: |b − Ax|ⱼ is divided by the feature's ``"own"`` norm, or by its norm once ``"projected"`` off the
-            chosen features. The second picks the largest gain, and needs a symmetric A. ``"plain"`` divides by nothing.
-        forced: Features to take first, in this order. One that depends on those before it is left out.
-        min_gain: Stop before a feature that gains no more than this.
+        score: What |b − Ax|ⱼ is divided by. ``"own"`` is the feature's norm, and ``"plain"`` is nothing.
+            ``"projected"`` is the norm of its part orthogonal to the selected features, which gives the largest gain at
+            each step and needs a symmetric A.
+        forced: Features to select first, in this order. One that is linearly dependent on earlier ones is left out.
+        min_gain: Stop when the next feature would gain no more than this. See `Pursuit.gains`.
         ridge: A number, or ``(k,)``, added to the diagonal of A.
     """
     with torch.inference_mode():
@@ -77,14 +78,14 @@ def select(
 
 
 class Pursuer:
-    """A pursuit that can be carried on to more features. Its arguments are those of `omp`, checked."""
+    """A pursuit that can be extended to more features. Its arguments are those of `omp`, checked."""
 
     def __init__(self, system: System, score: str = "own", forced: Sequence[int] = (), min_gain: float = 0) -> None:
         self._system, self._forced, self._min_gain = system, list(dict.fromkeys(forced)), min_gain
         self.selection = Selection(system, score)
 
     def extend(self, size: float) -> None:
-        """Choose features until there are ``size``, or none has anything to add."""
+        """Choose features until there are ``size``, or none improves the fit."""
         system, selection, forced = self._system, self.selection, self._forced
         column = system.column if is_small(system) else _Prefetcher(system, selection, forced, size, self._min_gain)
         while forced and len(selection.order) < size:
@@ -93,10 +94,10 @@ class Pursuer:
         selection.extend(column, size, self._min_gain)
 
     def fits(self, sizes: Sequence[int]) -> tuple[Tensor, Tensor, float]:
-        """The fits on the first so many features, up to the last that solves its equations: later ones fit rounding.
+        """The fits on the first ``sizes`` features, up to the last accurate one. Later ones fit only rounding error.
 
         Args:
-            sizes: Rising, from one that is small enough to be accurate.
+            sizes: Ascending. The first is small enough to be accurate.
 
         Returns:
             The ``(s,)`` features of that last fit, the ``(s, fits, m)`` weights, and its relative residual.
@@ -116,7 +117,7 @@ class Pursuer:
 
 
 class _Prefetcher:
-    """Columns of A, fetched in blocks. On a miss it rehearses the next choices on the best-scoring features alone."""
+    """Computes columns of A in blocks. It predicts which are next by running OMP on the best-scoring features."""
 
     def __init__(
         self, system: System, selection: Selection, forced: Sequence[int], size: float, min_gain: float

@@ -29,8 +29,8 @@ def lasso(
         X: ``(n, k)``, dense or sparse.
         y: ``(n,)``, or ``(n, m)`` for m separate problems.
         alpha: The penalty.
-        sample_weight: ``(n,)``, which makes the mean squared error a weighted mean.
-        fit_intercept: Whether to fit an unpenalised constant too.
+        sample_weight: ``(n,)`` non-negative weights for the squared errors. Only their ratios matter.
+        fit_intercept: Whether to fit an unpenalised intercept. Unlike in scikit-learn, the default is not to.
 
     Returns:
         w, ``(k,)`` or ``(m, k)``. With ``fit_intercept``, the pair of w and the intercept, ``()`` or ``(m,)``.
@@ -49,7 +49,7 @@ def lasso(
         center = means @ X
         w = _solve(X - center, y - level, alpha, 1.0, shares)
         return w, level - w @ center
-    # Centring would fill a sparse matrix in, so it gets a constant feature, of about the size of the others.
+    # Centring would make a sparse matrix dense, so add a constant feature of about the same size as the others.
     X = X.to_sparse_coo()
     height = float(X.detach().norm()) / X.numel() ** 0.5 or 1.0
     factors = means.new_ones(X.shape[1] + 1)
@@ -60,9 +60,10 @@ def lasso(
 
 
 def sparse_encode(signals: Any, dictionary: Any, *, alpha: Any = None, max_features: int | None = None) -> Tensor:
-    """Write each signal as a sum of a few atoms, as scikit-learn's ``sparse_encode`` does. Give one of the options.
+    """Approximate each signal by a weighted sum of a few atoms, as scikit-learn's ``sparse_encode`` does.
 
-    The codes are differentiable in ``signals``, ``dictionary`` and ``alpha``.
+    Give either ``alpha`` or ``max_features``. The codes are differentiable in ``signals``, ``dictionary`` and
+    ``alpha``.
 
     Args:
         signals: ``(B, n)``, or ``(..., n)``.

@@ -1,4 +1,4 @@
-"""Work in float32, which is two to four times as fast, that narrows down what a batch has to do in float64."""
+"""Screening for batched solvers: float32 work, two to four times as fast, that reduces what is left for float64."""
 
 from functools import reduce
 
@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 _ENTRIES = 2**17  # that stay in the cache from one operation to the next
-_STIFFNESS = 3.0  # times √(penalty / the largest useful one); higher suits Gaussian atoms, and lower coherent ones
+_STIFFNESS = 3.0  # ADMM's ρ, over √(penalty / max penalty). Higher suits Gaussian atoms, and lower suits coherent ones
 _RELAXATION = 1.8  # below 2, where it stops converging
-_STRIDE, _MOST_STRIDES = 4, 10  # iterations between two looks at the supports, and looks
-_RESTLESS = 1.5  # changes to a support in a stride, above which another stride costs less than the pivoting it saves
+_STRIDE, _MOST_STRIDES = 4, 10  # iterations between two checks of the supports, and the most checks
+_RESTLESS = 1.5  # sign changes per problem in a stride, above which another stride costs less than the pivots it saves
 
 
 def guess_supports(gram: Tensor, factor: Tensor | None, vectors: Tensor, bounds: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def guess_supports(gram: Tensor, factor: Tensor | None, vectors: Tensor, bounds:
     bounds, sample = bounds * scales, (vectors[:256] * scales).abs_().amax(1)
     level = float(sample.where(sample > 0, torch.nan).nanmedian().nan_to_num(1))
     stiffness = max(_STIFFNESS * min(float(bounds.mean()) / level, 1) ** 0.5, 0.02)
-    # Douglas-Rachford's form of it. The matrices multiply to A(A + stiffness·I)⁻¹, for features of unit norm.
+    # ADMM in Douglas-Rachford form. The matrices multiply to A(A + stiffness·I)⁻¹, for features of unit norm.
     right = gram * scales * scales[:, None] if factor is None else factor.T * scales
     inner = right.clone() if factor is None else right @ right.T
     inner.diagonal().add_(stiffness)
@@ -50,7 +50,7 @@ def guess_supports(gram: Tensor, factor: Tensor | None, vectors: Tensor, bounds:
 
 
 class Screen:
-    """Finds the feature with the largest |b − Ax| for each of many problems, where float32 leaves no doubt of it.
+    """Finds the feature with the largest |b − Ax| for each of many problems in float32, and flags doubtful cases.
 
     Args:
         gram: A, which must be positive semidefinite.
@@ -62,7 +62,7 @@ class Screen:
         self._labels = torch.arange(len(gram), 2 * len(gram), dtype=torch.float32, device=gram.device)
 
     def load(self, vectors: Tensor, sizes: Tensor) -> None:
-        """Take the ``(B, k)`` vectors b of the next problems, and the ``(B,)`` largest magnitude in each."""
+        """Load the ``(B, k)`` vectors b of the next problems, and the ``(B,)`` largest magnitude in each."""
         inverses = sizes.reciprocal().nan_to_num_(posinf=0)
         self._vectors, self._scales = (vectors * inverses[:, None]).float(), inverses * self._top
 

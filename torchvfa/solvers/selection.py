@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 
 from torchvfa.solvers.system import System
 
-_DEPENDENT = 1e-12  # a pivot this small beside the feature's squared norm marks it as dependent
-NEGLIGIBLE = 1e-24  # a squared score this small beside the first is rounding
-_STRIDE = 8  # the rows of L that come into view at once
+_DEPENDENT = 1e-12  # a pivot this small relative to the feature's squared norm marks it as dependent
+NEGLIGIBLE = 1e-24  # a squared score this small relative to the first is rounding error
+_STRIDE = 8  # the number of rows by which the view of L grows
 
 
 class Selection:
@@ -48,7 +48,7 @@ class Selection:
     def offer(self, feature: int, column: Tensor, min_gain: float) -> bool:
         """Choose a feature, given its column of A, unless it is dependent. False if it gains no more than ``min_gain``.
 
-        It reads from the device once, so it works out the next choice before it knows whether this one stands.
+        To synchronise with the device only once, it computes the next choice before it knows if this one is accepted.
         """
         size = len(self.order)
         if size == self._room:
@@ -104,7 +104,7 @@ class Selection:
         self._make_room()
 
     def nested_fits(self, order: Tensor, block: Tensor, targets: Tensor, inside: Tensor) -> Tensor:
-        """``(size, p, m)``: the fits on p beginnings of ``order``, given A, b and ``(size, p)`` masks."""
+        """``(size, p, m)``: the fits on p prefixes of ``order``, given A, b and ``(size, p)`` masks."""
         size, solve = order.shape[0], torch.linalg.solve_triangular
         lower = self._lower[:size].gather(1, order.expand(size, -1)).T
         upper = lower.T * self._pivots[:size, None] if self._symmetric else solve(lower, block, upper=False)
@@ -112,7 +112,7 @@ class Selection:
         return solve(upper, lengths.flatten(1), upper=True).reshape(lengths.shape)
 
     def _make_room(self) -> None:
-        """Bring a few more rows of L into view. They are zero, and reading them is cheaper than a view at each step."""
+        """Extend the view of L by a few rows. They are zero, and reading them costs less than a new view each step."""
         self._room, capacity = len(self.order) + _STRIDE, self._pivots.shape[0]
         if self._room > capacity:
             self._lower = pad(self._lower, (0, 0, 0, capacity))
@@ -141,7 +141,7 @@ class Selection:
         return torch.threshold_(scores, self._noise, 0).div_(share)
 
     def _read(self, scores: Tensor) -> list[float]:
-        """The report, which ends with the highest of ``scores`` and its feature."""
+        """Copy the report from the device. Its last two entries are the highest of ``scores`` and its feature."""
         torch.max(scores, 0, out=(self._best_score, self._place))
         self._best.copy_(self._place)
         return self._report.tolist()

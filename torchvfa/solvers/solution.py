@@ -17,9 +17,9 @@ class Status(enum.Enum):
     SOLVED = "Solved."
     STOPPED = "Stopped early, as asked."
     RAY = "The path runs off to infinity, so there may be no solution. Raise the penalty, or add a ridge term."
-    SINGULAR = "The unpenalised features have no fit of their own. Penalise some of them, or add a ridge term."
+    SINGULAR = "The unpenalised features' equations have no solution. Penalise some of them, or add a ridge term."
     MAX_STEPS = "The solver ran out of steps. Raise max_steps or the penalty, or add a ridge term."
-    INACCURATE = "The active features are too nearly dependent for float64. Raise the penalty, or add a ridge term."
+    INACCURATE = "The active features are too nearly collinear for float64. Raise the penalty, or add a ridge term."
 
     @property
     def ok(self) -> bool:
@@ -51,7 +51,7 @@ class Path(Solution):
     """The answer of `homotopy`: the last point, and the straight segments that lead to it.
 
     Attributes:
-        penalties: ``(knots,)``, the penalty at each knot, from the first to ``penalty``. It rises where the path folds.
+        penalties: ``(knots,)``, the penalty at each knot, from the first to ``penalty``. It may rise in places.
         features: ``(m,)``, the features that were ever active.
         weights: ``(knots, m)``, their weights at each knot.
     """
@@ -77,8 +77,8 @@ class Pursuit(Solution):
 
     Attributes:
         order: ``(size,)``, the features in the order of selection, forced ones first.
-        gains: ``(size,)``, what each gained: the fall in mean squared error, summed over targets. Where A is not
-            symmetric there is no such error, and the gain is the feature's squared score.
+        gains: ``(size,)``, what each gained: the decrease in mean squared error, summed over targets. Where A is not
+            symmetric, there is no such error, and the gain is the feature's squared score.
         weights: ``(size + 1, size)`` or ``(size + 1, size, m)``. Row i is the fit on the first i features of ``order``.
         equations: A and b on ``order``, if they need gradients. ``x`` and `at` then have them too.
     """
@@ -113,7 +113,7 @@ _Answer = TypeVar("_Answer", bound=Solution)
 
 
 def deliver(solution: _Answer) -> _Answer:
-    """Return or raise an answer that was computed in inference mode, with ordinary tensors in it."""
+    """Copy an answer's tensors out of inference mode, and return it, or raise `SolverError` if the solve failed."""
     tensors: dict[str, Any] = {name: part.clone() for name, part in vars(solution).items() if isinstance(part, Tensor)}
     solution = type(solution)(**vars(solution) | tensors)
     if not solution.status.ok:

@@ -20,9 +20,9 @@ _WHOLE_PASS = 4_000_000  # up to this many entries, reading all features is fast
 class System:
     """A square matrix A and a vector b, in float64. The constructors from features never form A.
 
-    A system refers to the arrays that it was given, so they must not change while it is in use.
+    A system does not copy the arrays that it is given, so they must not change while it is in use.
 
-    To give A a structure of your own, subclass this, set ``vector`` in place of calling ``__init__``, and write
+    To give A a structure of your own, subclass this, set ``vector`` instead of calling ``__init__``, and implement
     `columns`, `product` and `norms`. Overriding `block` makes the solvers faster when k is large.
 
     Args:
@@ -32,7 +32,7 @@ class System:
     Attributes:
         vector: b.
         column_cost: How many numbers are read to compute one column of A. Solvers fetch cheap columns one at a time,
-            and dear ones in blocks.
+            and expensive ones in blocks.
         requires_grad: Whether `equations` depends on a tensor that needs a gradient. A subclass may set it.
     """
 
@@ -101,7 +101,7 @@ class System:
         out.copy_(self.column(feature))
 
     def expect(self, feature: int, ranks: Tensor) -> None:
-        """Hear that a column is needed next, and that those of lowest ``ranks`` are likely to follow."""
+        """A prefetching hint: this column is needed next, and those with the lowest ``ranks`` are likely to follow."""
 
     def block(self, rows: Tensor, columns: Tensor) -> Tensor:
         """The dense part of A where int64 ``rows`` and ``columns`` meet."""
@@ -140,7 +140,7 @@ class System:
         return self.product(weights.new_zeros(index.shape[0], len(self)).scatter_add_(1, index, weights).T).T
 
     def sketch(self, support: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-        """`products` to within a bound, for many points along a path, or None if that would be no cheaper.
+        """A low-rank approximation of `products` with an error bound, or None if that would be no cheaper.
 
         Returns:
             ``(p, r)`` weights and ``(r, k)`` vectors whose product is near the truth, and ``(p,)`` radii. Entry (i, j)

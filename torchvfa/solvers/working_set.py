@@ -16,15 +16,15 @@ _BATCH = 256
 def is_small(system: System) -> bool:
     """Whether a solver should work on all of a system's variables at once."""
     cost = system.column_cost + 200 * len(system)
-    return cost <= _SMALL or (cost <= 4 * _SMALL and not system.symmetric)  # a path that folds is hard to foresee
+    return cost <= _SMALL or (cost <= 4 * _SMALL and not system.symmetric)  # such a path is hard to predict
 
 
 class WorkingSet(System):
-    """The block of a problem's matrix on a growing list of variables, whose places in that list never change.
+    """The block of a problem's matrix on a growing list of variables, whose positions in that list never change.
 
     Attributes:
         index: The variables.
-        latest: The places of those that were added last.
+        latest: The positions of those that were added last.
     """
 
     column_cost = 0
@@ -35,9 +35,9 @@ class WorkingSet(System):
         self._add(index)
 
     def recruit(self, excess: Tensor, *, limit: int | None = None) -> bool:
-        """Take in a batch of the variables of highest ``excess``, or the positive ones up to a ``limit``.
+        """Add a batch of the variables with the highest ``excess``, or all with a positive one up to a ``limit``.
 
-        Returns False, and takes none, if no excess is positive.
+        Returns False, and adds none, if no excess is positive.
         """
         violators, outsiders = int((excess > 0).sum()), len(excess) - len(self.index)
         if not violators:
@@ -47,7 +47,7 @@ class WorkingSet(System):
         if 3 * len(self.index) > len(excess):
             count = outsiders  # further checks would cost more than the rest of the matrix
         elif limit is None and len(self.index) >= batch and violators > 4 * batch:
-            # So many are left only if they are near copies of each other, and then a varied choice does better.
+            # So many violators remain only if they are near-duplicates, and then a randomised choice does better.
             excess = excess * (self._whole.margin.argsort() / len(excess)).pow_(4).add_(1e-9)
         self._add(excess.topk(count).indices.sort().values)
         return True
@@ -79,5 +79,5 @@ class WorkingSet(System):
         return torch.zeros_like(self._whole.offset).index_copy_(0, self.index, z)
 
     def excess(self, slack: Tensor) -> Tensor:
-        """How far ``(..., N)`` slacks are below their margins, in their units. Minus infinity for members."""
+        """How far ``(..., N)`` slacks are below their margins, relative to their scale. It is −∞ for members."""
         return (slack / -self._whole.unit).sub_(self._whole.margin).index_fill_(-1, self.index, -torch.inf)

@@ -1,4 +1,4 @@
-"""Systems that are made from another, and the checks of the arguments that make them."""
+"""Systems that wrap another: with a ridge term, with cached columns, or in non-negative variables."""
 
 from functools import lru_cache
 from itertools import islice
@@ -43,7 +43,7 @@ class Ridged(System):
 
 
 class Cached(System):
-    """Another system whose columns are kept, and fetched in growing blocks where one at a time would be slow."""
+    """Another system whose columns are cached, and fetched in growing blocks where one at a time would be slow."""
 
     def __init__(self, system: System) -> None:
         self._system = system
@@ -147,7 +147,7 @@ def _mirror(tensor: Tensor, dim: int = 0) -> Tensor:
 
 
 def with_ridge(system: System, ridge: Any) -> System:
-    """Check a solver's ``system`` and ``ridge`` arguments, and join them."""
+    """Check a solver's ``system`` and ``ridge`` arguments, and return the system with the ridge added."""
     if not isinstance(system, System):
         raise TypeError(f"system must be a System, such as System.regression(X, y), got {type(system).__name__}.")
     if isinstance(ridge, int | float) and ridge == 0:
