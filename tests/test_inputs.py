@@ -75,5 +75,5 @@ def test_oversized_work_is_refused_with_its_size_and_a_remedy():
 def test_a_containers_memory_limit_counts(limit, fits, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(limit)
     monkeypatch.setattr(inputs, "_MEMORY_LIMITS", (tmp_path / "memory.max", tmp_path / "absent"))
-    with contextlib.nullcontext() if fits else pytest.raises(MemoryError, match="0.0 GB in all"):
+    with contextlib.nullcontext() if fits else pytest.raises(MemoryError, match="total memory is 0.0 GB"):
         inputs.check_memory("The table", 10**6, "")

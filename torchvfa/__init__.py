@@ -1,6 +1,10 @@
 """Value-function approximation that builds its own features.
 
-Importing it registers the ``torchvfa/…`` environments. Everything else, torch included, loads on first use.
+Importing this package registers the ``torchvfa/…`` Gymnasium environments. Everything else, including torch, is
+imported on first use.
+
+Two words are this library's own. A *unit* is one radial basis function. A *round* of training collects some transitions
+and then updates the method.
 """
 
 import importlib

@@ -62,7 +62,7 @@ def _fit(arguments: list[str]) -> None:
             from torchvfa.command import fit
         fit.run(arguments)
     elif typed.ckpt_path:
-        raise ValueError("--seeds starts new runs, so it cannot go with --ckpt_path. Resume each run by itself.")
+        raise ValueError("--seeds starts new runs, so it cannot go with --ckpt_path. Resume each run separately.")
     else:
         from torchvfa.command import seeds
 
@@ -70,17 +70,17 @@ def _fit(arguments: list[str]) -> None:
 
 
 def _set_up_process() -> None:
-    """What only the owner of the process may change."""
-    # Read when torch loads. Threads that spin while they wait make a run ten times slower if a core is busy.
+    """Change process-wide settings. This is skipped when `main` is called from another program."""
+    # Read when torch loads. Busy-waiting threads make a run ten times slower if another process uses a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the console's encoding may lack λ
-    atexit.register(gc.freeze)  # or Python's last collection walks every object of torch and Lightning
+    atexit.register(gc.freeze)  # so that the collection at exit skips the objects of torch and Lightning
 
 
 @contextmanager
 def _importing() -> Iterator[None]:
-    """Rest the garbage collector, which would walk the objects of torch and Lightning many times as they load."""
+    """Pause the garbage collector, which would otherwise run many times while torch and Lightning are imported."""
     fresh = "torch" not in sys.modules
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Caching that an edit of the underlying tensors cannot leave stale."""
+"""A cache that notices when the tensors behind it are edited."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -11,9 +11,10 @@ Value = TypeVar("Value")
 
 
 class Cache(Generic[Value]):
-    """A value computed from some tensors, and computed again once any of them holds other numbers.
+    """A value that is computed from some tensors, and recomputed when the contents of any of them change.
 
-    It compares contents, because torch's version counters miss edits through ``.data`` or NumPy. A copy is empty.
+    It compares contents, because torch's version counters miss edits through ``.data`` or NumPy. A copied or
+    pickled cache starts empty.
     """
 
     def __init__(self) -> None:
@@ -26,7 +27,7 @@ class Cache(Generic[Value]):
         return type(self), ()
 
     def get(self, tensors: Sequence[Tensor], compute: Callable[[], Value]) -> Value:
-        """The value for ``tensors`` as they are now."""
+        """The cached value, or ``compute()`` if ``tensors`` have changed since the last call."""
         # What is computed in inference mode cannot take part in autograd afterwards.
         layout = [torch.is_inference_mode_enabled(), *[(tensor.data_ptr(), tensor.shape) for tensor in tensors]]
         moved = layout != self._layout
@@ -34,5 +35,5 @@ class Cache(Generic[Value]):
         contents = [view.tobytes() for view in views]
         if moved or contents != self._contents:
             self._value, self._layout, self._contents = compute(), layout, contents
-            self._views = views if all(tensor.is_cpu for tensor in tensors) else None  # elsewhere they are copies
+            self._views = views if all(tensor.is_cpu for tensor in tensors) else None  # on a GPU they are copies
         return self._value

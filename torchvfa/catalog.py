@@ -6,7 +6,7 @@ _PACKAGE = Path(__file__).parent
 
 
 def shipped_configs() -> dict[str, Path]:
-    """Each config's path, by name. A wheel keeps them inside the package, and a checkout beside it."""
+    """Each config's path, by name. They are inside the package in a wheel, and beside it in a checkout."""
     folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 

@@ -1,4 +1,4 @@
-"""Pooling work over the ranks of torch.distributed."""
+"""Sharing work among the processes (ranks) of torch.distributed."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Communicator:
-    """The ranks that work together. By default there is one, and every call is a no-op.
+    """Collective operations over a group of ranks. By default there is one rank, and they do nothing.
 
     Every rank must make the same calls in the same order.
     """
@@ -37,7 +37,7 @@ class Communicator:
         return values
 
     def concatenate(self, rows: Tensor) -> Tensor:
-        """The rows of all ranks, which may have different numbers of them."""
+        """Concatenate ``rows`` over all ranks, which may have different numbers of rows."""
         return rows if self.size == 1 else torch.cat(self.gather(rows.cpu())).to(rows)
 
     def add_up(self, tensors: Iterable[Tensor]) -> None:
@@ -51,17 +51,17 @@ class Communicator:
             distributed.broadcast(tensor, group=self.group, group_src=0)
 
     def take_turns(self, items: Iterable[Item]) -> Iterator[tuple[Item, bool]]:
-        """Each item, and whether it is this rank's turn."""
+        """Each item, with a flag that is true if this rank should process it. Items are assigned round-robin."""
         return ((item, index % self.size == self.rank) for index, item in enumerate(items))
 
     def check_same(self, value: Any) -> None:
-        """Raise unless every rank has the same ``value``, a tensor or plain data worked out from the transitions."""
+        """Raise unless every rank has the same ``value``, a tensor or plain data computed from the transitions."""
         if self.size == 1:
             return
         value = value.tolist() if isinstance(value, Tensor) else value
         if any(other != value for other in self.gather(value)):
             raise ValueError(
-                "Every process must be given the same data in the same order, on the same kind of hardware, and takes "
+                "Every process must be given the same data in the same order, on the same kind of hardware. Each takes "
                 "its own share. Turn off shuffling and any distributed sampler."
             )
 
@@ -70,6 +70,6 @@ ALONE = Communicator()
 
 
 def leave_process_group() -> None:
-    """Stop gloo's threads, which Lightning leaves running and which can abort the exit. Drop any DDP wrapper first."""
-    gc.collect()  # a wrapper that outlives the group joins those threads while holding the GIL, which they wait for
+    """Destroy the process group. Lightning leaves gloo's threads running, and they can abort the process at exit."""
+    gc.collect()  # a DDP wrapper that outlived the group would deadlock, by joining those threads with the GIL held
     distributed.destroy_process_group()

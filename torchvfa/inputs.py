@@ -1,4 +1,4 @@
-"""Conversion and checking of arguments. Every public function passes what it is given through here."""
+"""Conversion and checking of arguments. Every public function validates its input with these."""
 
 import math
 import numbers
@@ -106,7 +106,7 @@ def as_indices(
 
 
 def as_states(name: str, value: Any, size: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    """Convert to a finite ``(..., size)`` tensor. States with one coordinate may leave out the last axis."""
+    """Convert to a finite ``(..., size)`` tensor. States with one variable may leave out the last axis."""
     states = as_tensor(name, value, dtype=dtype)
     if size == 1 and states.shape[-1:] != (1,):
         states = states[..., None]
@@ -116,7 +116,7 @@ def as_states(name: str, value: Any, size: int, *, dtype: torch.dtype | None = N
 
 
 def check_entries(name: str, tensor: Tensor, valid: Tensor, expected: str) -> None:
-    """Raise, quoting the first offender, unless ``valid`` holds for every entry."""
+    """Raise a ValueError that quotes the first invalid entry, unless ``valid`` holds for every entry."""
     if _has_values(valid) and not valid.all():
         index = (~valid).nonzero()[0].tolist()
         place = f" at index {index[0] if len(index) == 1 else tuple(index)}" if index else ""
@@ -128,7 +128,7 @@ def check_finite(name: str, tensor: Tensor) -> Tensor:
     if not _has_values(tensor):
         return tensor
     values = (tensor if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce().values()).detach()
-    if not math.isfinite(values.sum()):  # one cheap pass; finite values whose sum overflows pass the test below
+    if not math.isfinite(values.sum()):  # the sum is the fast test, but finite values can overflow it
         check_entries(name, values, values.isfinite(), "finite numbers (no NaN or infinity)")
     return tensor
 
@@ -178,14 +178,14 @@ def total_memory() -> int:
 
 
 def check_memory(what: str, entries: int, remedy: str, *, device: torch.device | None = None) -> None:
-    """Refuse, before anything is allocated, work that holds more float64 ``entries`` than the device has memory for."""
+    """Raise a MemoryError if ``entries`` float64 numbers would take over 80% of the device's memory."""
     if device is not None and device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     else:
         total = total_memory()
     if 8 * entries > 0.8 * total:
         raise MemoryError(
-            f"{what} needs {8 * entries / 1e9:,.1f} GB, and there are {total / 1e9:,.1f} GB in all. {remedy}"
+            f"{what} needs {8 * entries / 1e9:,.1f} GB, and the total memory is {total / 1e9:,.1f} GB. {remedy}"
         )
 
 
@@ -199,7 +199,7 @@ def input_dtype(function: Any, default: torch.dtype = torch.float64) -> torch.dt
 
 
 def _has_values(tensor: Tensor) -> bool:
-    """False while a layer is being traced or vmapped, where nothing may branch on values."""
+    """False under tracing or ``vmap``, where code may not branch on a tensor's values."""
     return not torch.compiler.is_compiling() and torch.func.debug_unwrap(tensor).ndim == tensor.ndim
 
 

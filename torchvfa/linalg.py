@@ -1,4 +1,4 @@
-"""The dense linear algebra that the library shares: ridge solves, and products in the shapes that a CPU is fast at."""
+"""Shared dense linear algebra: ridge solves, and matrix products that are rearranged to run faster on a CPU."""
 
 from collections.abc import Callable
 
@@ -8,13 +8,13 @@ from torch.nn.functional import pad
 
 Operator = Callable[[Tensor], Tensor]
 
-LARGE = 2_000_000  # the entries of a matrix from which its product is worth reshaping
-_GROUP = 4  # rows that the CPU's kernel multiplies at once
+LARGE = 2_000_000  # entries of a matrix, from which it pays to rearrange a product with it
+_GROUP = 4  # rows that the BLAS kernel multiplies at once
 CACHED_ENTRIES = 2**16  # what stays in a core's cache between two operations
 _FEW_ROWS = 20  # up to this many rows, a product in cache-sized pieces is faster: 1.7 times for four at 2,000 × 8,000
 _GRAM_BLOCK = 96  # columns: narrow enough to skip most of a triangle, and wide enough for a fast product
 _CHOLESKY_BLOCK = 192  # likewise
-_JITTER = 1e-6  # of the mean diagonal: keeps weights within what float32 can add up
+_JITTER = 1e-6  # times the mean diagonal: keeps the weights small enough to be summed accurately in float32
 
 
 def thin_product(rows: Tensor, matrix: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def add_gram(total: Tensor, features: Tensor) -> Tensor:
 
 
 def factorize(matrix: Tensor) -> bool:
-    """Overwrite a lower triangle with its Cholesky factor, and return whether it has one.
+    """Overwrite a lower triangle with its Cholesky factor, and return whether it is positive definite.
 
     Nearly all of the work is in matrix products, which run faster than LAPACK's factorisation and copy nothing.
     """
@@ -73,9 +73,10 @@ def factorize(matrix: Tensor) -> bool:
 
 
 def cholesky_solver(factor: Tensor) -> Operator:
-    """The function that applies (LLᵀ)⁻¹ to a vector or a matrix. torch's own would copy L in each call.
+    """The function that applies (LLᵀ)⁻¹ to a vector or a matrix.
 
-    An exact GPTD fit of 4,000 transitions, which calls it in every step, is 1.3 times as fast for that.
+    ``torch.cholesky_solve`` copies L in each call. Avoiding that makes an exact GPTD fit of 4,000 transitions 1.3 times
+    as fast.
     """
 
     def solve(b: Tensor) -> Tensor:
@@ -88,13 +89,14 @@ def cholesky_solver(factor: Tensor) -> Operator:
 def ridge_inverse(matrix: Tensor, ridge: Tensor) -> Operator:
     """Factor matrix + diag(ridge), and return a function that solves it for ``(k, m)`` right-hand sides.
 
-    The ``(k, k)`` matrix, or each of a batch, need not be symmetric. An unknown with no equation and no ridge is zero.
+    ``matrix`` is ``(k, k)`` or a batch of those, and need not be symmetric. An unknown whose row and ridge are both
+    zero is solved as zero.
     """
     if matrix.ndim == 3:  # one at a time, because torch's batched LU breaks on a CPU after `set_num_threads`
         inverses = [ridge_inverse(part, ridge) for part in matrix]
         return lambda vectors: torch.stack([inverse(part) for inverse, part in zip(inverses, vectors, strict=True)])
     ridge = ridge.masked_fill(matrix.diagonal().abs() + ridge == 0, 1)
-    unit = (matrix.diagonal().abs() + ridge).rsqrt()[:, None]  # so that pivoting ignores units
+    unit = (matrix.diagonal().abs() + ridge).rsqrt()[:, None]  # so that pivoting does not depend on the scales
     scaled = (matrix * unit).mul_(unit.T)
     scaled.diagonal().add_(ridge * unit[:, 0].square())
     factors, pivots, _ = torch.linalg.lu_factor_ex(scaled)
@@ -102,12 +104,12 @@ def ridge_inverse(matrix: Tensor, ridge: Tensor) -> Operator:
 
 
 def jitter(gram: Tensor) -> Tensor:
-    """The ``(k,)`` ridge with which a Gram matrix of units that overlap almost completely can just be factored."""
+    """A ``(k,)`` ridge that is just large enough to factor the Gram matrix of nearly identical features."""
     return _JITTER * gram.diagonal().mean().expand(len(gram)) + 1e-100
 
 
 def least_squares(features: Tensor, targets: Tensor) -> Tensor:
-    """The ``(k, m)`` weights with which ``(n, k)`` features, which may be dependent, best fit ``(n, m)`` targets."""
+    """The ``(k, m)`` least-squares weights for ``(n, m)`` targets, on ``(n, k)`` features that may be dependent."""
     gram = features.mT @ features
     return ridge_inverse(gram, jitter(gram))(features.mT @ targets)
 

@@ -1,4 +1,4 @@
-"""Keeping side work, such as pictures and checkpoints, to a share of a run's time."""
+"""Limiting periodic work, such as pictures and checkpoints, to a fraction of a run's time."""
 
 import time
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Pacer:
-    """Says when a job may run again, to take at most ``share`` of the time and wait ``pause`` seconds or more."""
+    """Schedules a repeated job to take at most ``share`` of the time, with starts at least ``pause`` seconds apart."""
 
     def __init__(self, share: float, pause: float) -> None:
         self.share, self.pause = share, pause

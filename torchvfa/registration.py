@@ -1,11 +1,11 @@
-"""The ids of the library's environments. They name their classes by string, so that registering imports nothing."""
+"""Registers the library's environments. Entry points are strings, so that registering does not import torch."""
 
 import gymnasium as gym
 from gymnasium.envs.registration import WrapperSpec, get_env_id
 
 
 def register_noisy(env: str, count: int) -> str:
-    """Register ``env`` with ``count`` noise coordinates, and return the id, such as ``torchvfa/Acrobot-Noise3-v1``."""
+    """Register ``env`` with ``count`` noise variables added. Returns the id, like ``torchvfa/Acrobot-Noise3-v1``."""
     spec = gym.spec(env)
     name = get_env_id("torchvfa", f"{spec.name}-Noise{count}", spec.version)
     if name not in gym.registry:

@@ -16,9 +16,9 @@ _REGISTRY: dict[str, type] = {f"torch.nn.{name}": getattr(nn, name) for name in 
 class Serializable:
     """Marks a class of this library as one that ``load`` may build.
 
-    It keeps each constructor argument in an attribute of the same name, which is where `describe` reads it. Subclasses
-    defined elsewhere are never registered, so a file cannot choose what gets imported or called. Nor are base classes,
-    which declare themselves ``abstract=True``.
+    Such a class must keep each constructor argument in an attribute of the same name, where `describe` reads it.
+    Subclasses defined outside torchvfa are never registered, so a file cannot choose what gets imported or called.
+    Neither are base classes, which declare themselves with ``abstract=True``.
     """
 
     def __init_subclass__(cls, *, abstract: bool = False, **kwargs: Any) -> None:
@@ -26,7 +26,7 @@ class Serializable:
         if abstract or not cls.__module__.startswith("torchvfa."):
             return
         if _REGISTRY.get(cls.__name__, cls).__module__ != cls.__module__:
-            raise TypeError(f"A file names a class by its name alone, and {cls.__name__} is taken.")
+            raise TypeError(f"Saved files identify a class by its name alone, and the name {cls.__name__} is taken.")
         _REGISTRY[cls.__name__] = cls
 
 
@@ -46,7 +46,7 @@ class FittedModule(nn.Module):
         self._make_room(state, prefix)
 
     def _make_room(self, state: dict[str, Any], prefix: str) -> None:
-        """Take the shape of a ``state_dict`` that is about to be loaded."""
+        """Resize the buffers to the shapes in a ``state_dict`` that is about to be loaded."""
         for name, buffer in list(self.named_buffers(recurse=False, remove_duplicate=False)):
             if prefix + name in state:
                 setattr(self, name, state[prefix + name].new_empty(state[prefix + name].shape, device=buffer.device))
@@ -102,7 +102,7 @@ def build(tree: Any) -> Any:
 
 
 def registered(tree: dict[str, Any]) -> type:
-    """The class that a description names, if it is one that a file may ask for."""
+    """The class that a description names, or a ValueError if that class is not registered."""
     if tree.get("class") not in _REGISTRY:
         raise ValueError(
             f"The saved method uses {tree.get('foreign') or tree.get('class')}, which is not part of torchvfa. "

@@ -37,7 +37,7 @@ def save(method: Method, path: str | os.PathLike[str]) -> None:
 
 def write(contents: dict[str, Any], path: str | os.PathLike[str]) -> None:
     """``torch.save``, atomically."""
-    torch.save(contents, buffer := io.BytesIO())  # to a file, torch reports a full disk as "enforce fail"
+    torch.save(contents, buffer := io.BytesIO())  # writing to a file, torch would report a full disk as "enforce fail"
     try:
         with atomic_write(Path(path).expanduser()) as file:
             file.write(buffer.getbuffer())
@@ -50,13 +50,14 @@ def load(path: str | os.PathLike[str], *, into: Method | None = None) -> Method:
 
     Args:
         path: The file or folder.
-        into: A method to load the learned state into. It is needed when a part, such as the features, is your own.
+        into: A method, built as for training, to load the learned state into. It is needed when the method or a part of
+            it, such as its features, is not one of torchvfa's classes.
     """
     return restore(read(find(path)), into=into)
 
 
 def load_env(path: str | os.PathLike[str], env: str | None = None, **kwargs: Any) -> gym.Env:
-    """The environment of a run, with its arguments and wrappers. Observations are normalised as they were at its end.
+    """Rebuild a run's environment, with its arguments, its wrappers and its final normalisation statistics.
 
     Args:
         path: A checkpoint or a run's folder.
@@ -66,18 +67,18 @@ def load_env(path: str | os.PathLike[str], env: str | None = None, **kwargs: Any
 
 
 def for_scoring(recipe: EnvRecipe) -> gym.Env:
-    """Make a recorded environment whose statistics no longer move."""
+    """Make a recorded environment for evaluation, with its normalisation statistics frozen."""
     env = recipe()
     Normalizers(env).hold({})
     return env
 
 
 def recorded_env(saved: dict[str, Any], env: str | None = None, kwargs: dict[str, Any] | None = None) -> EnvRecipe:
-    """The recipe of the environment in a header, or a ValueError that says why it cannot be made.
+    """The recipe of the environment that a checkpoint's header records, or a ValueError if it cannot be rebuilt.
 
     Args:
-        env: The id, which is needed if it names a module to import. Another task's id gets the run's wrappers, since
-            they decide what the method sees, but not its arguments.
+        env: The id, which is required if it names a module to import. With the id of a different environment, the run's
+            wrappers are kept, since they determine the method's input, and its arguments are dropped.
         kwargs: Arguments that replace the recorded ones.
     """
     recorded = saved.get("env")
@@ -85,7 +86,7 @@ def recorded_env(saved: dict[str, Any], env: str | None = None, kwargs: dict[str
         raise ValueError("The file names no environment. Pass one as --env ID.")
     if env is None and ":" in str(recorded):  # a file must not choose what gets imported
         raise ValueError(
-            f"The run's environment names a module, which only --env ID may import: pass --env {recorded}."
+            f"The run's environment names a module, and a file is not trusted to import one: pass --env {recorded}."
         )
     recipe = (
         EnvRecipe.from_record(env or recorded, saved["recipe"]) if saved.get("recipe") else EnvRecipe(env or recorded)
@@ -117,7 +118,7 @@ def find(path: str | os.PathLike[str]) -> Path:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The contents of a file that this library wrote, with its header in the present format."""
+    """The contents of a file that this library wrote, with its header upgraded to the current format."""
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
             intact = archive.testzip() is None
@@ -131,7 +132,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def restore(contents: dict[str, Any], *, into: Method | None = None) -> Method:
-    """The method in what `read` returned."""
+    """Rebuild the method from the contents that `read` returned."""
     tree = contents[HEADER]["method"]
     state = {
         key.removeprefix(_PREFIX): value for key, value in contents["state_dict"].items() if key.startswith(_PREFIX)

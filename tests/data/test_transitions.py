@@ -119,3 +119,9 @@ def test_a_stream_that_cannot_be_held_is_refused_before_its_end(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1e6))
     with pytest.raises(MemoryError, match="first 9,000 rows.*streams"):
         Batches(Endless()).whole()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_replaced_rewards_are_float64_like_the_originals(dtype):
+    data = Transitions(state=[0, 1], reward=[0, 0], next_state=[1, 2], terminated=[0, 1])
+    assert_close(data.with_reward(torch.tensor([3, 4], dtype=dtype)).reward, torch.tensor([3.0, 4.0]).double())

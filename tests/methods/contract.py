@@ -148,7 +148,7 @@ class MethodContract(TruthContract):
         method, data = self.fitted(), swing_up(seed=1)
         before = method(data.state)
         narrow = changed(data, state=data.state[:, :1], next_state=data.next_state[:, :1])
-        with pytest.raises(ValueError, match="2 coordinates, got 1"):
+        with pytest.raises(ValueError, match="2 variables, got 1"):
             method.fit([data, narrow])
         assert torch.equal(method(data.state), before)
 

@@ -1,4 +1,4 @@
-"""Reading configs: from YAML files, and from what a checkpoint records of its run."""
+"""Reading a run's config, from a YAML file or from a checkpoint."""
 
 import contextlib
 import re
@@ -54,7 +54,7 @@ def _check_keys(keys: list[yaml.Node]) -> None:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The keys of a config file, which is UTF-8 whatever the system's own encoding."""
+    """The contents of a config file. It is read as UTF-8, whatever the system's encoding."""
     try:
         config = load_yaml(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -67,22 +67,22 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 class ConfigParser(LightningArgumentParser):
-    """Reads files by `read_config`."""
+    """Lightning's parser, reading config files with `read_config`."""
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         file = Path(path).absolute()
         text = yaml.safe_dump(read_config(file), sort_keys=False)
-        with contextlib.chdir(file.parent):  # for the files that it names
+        with contextlib.chdir(file.parent):  # paths in a config are relative to its folder
             return self.parse_string(text, str(file), *args, **kwargs)
 
 
 def inline(config: dict[str, Any], flag: str = "config") -> str:
-    """A mapping as one argument."""
+    """A mapping as one command-line argument, in YAML's flow style."""
     return f"--{flag}={yaml.safe_dump(config, default_flow_style=True, sort_keys=False)}"
 
 
 def with_nested_nulls(arguments: Sequence[str]) -> list[str]:
-    """``arguments`` with each ``--model.a.b=null`` as a mapping. The parser would pass it down as the text "None"."""
+    """Rewrite each ``--model.a.b=null`` as a mapping, because jsonargparse would pass it on as the text "None"."""
     resolved: list[str] = []
     for argument in arguments:
         if argument == "null" and resolved and re.fullmatch(r"--model\.[\w.]+", resolved[-1]):
@@ -97,7 +97,7 @@ def with_nested_nulls(arguments: Sequence[str]) -> list[str]:
 
 
 def gist(message: str) -> str:
-    """The option and the cause, out of the parser's account of every type that it tried."""
+    """Reduce jsonargparse's error, which lists every type that it tried, to the option and the cause."""
     keys = re.findall(r'Parser key "([^"]+)"', message)
     lines = (re.sub(r'Parser key "[^"]+":', "", line).strip(" -") for line in message.splitlines())
     causes = [line for line in lines if line and not re.match(_PARSER_NOISE, line)]
@@ -108,7 +108,7 @@ def gist(message: str) -> str:
 
 
 def saved_config(saved: dict[str, Any]) -> dict[str, Any]:
-    """The command line's config for the run behind a checkpoint's header. It names this library's classes only."""
+    """The config of the run that wrote a checkpoint's header. It names only this library's classes."""
     if "loop" not in saved:
         raise ValueError("ckpt_path must be a checkpoint of a run, got a method that torchvfa.save wrote.")
     arguments = {key: value for key, value in saved["loop"]["arguments"].items() if isinstance(value, _PLAIN)}

@@ -4,7 +4,7 @@ _LONGEST = 500
 
 
 def one_line(error: Exception) -> str:
-    """The message of bad input. Anything else also gets its type, and how to see where it came from."""
+    """An error's message on one line. One that is not about bad input also gets its type, and a hint on tracebacks."""
     text = " ".join(str(error).split())
     if not isinstance(error, ValueError | TypeError | OSError | MemoryError):
         text = f"{type(error).__name__}: {text} (set TORCHVFA_TRACEBACK=1 to see where)"

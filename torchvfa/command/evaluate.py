@@ -14,7 +14,7 @@ from torchvfa.methods.offline import report
 
 
 def run(options: argparse.Namespace) -> None:
-    """Print how good a trained method is: by logs, in an environment, or both if both are named."""
+    """Evaluate a trained method and print the result: from logs, in an environment, or both if both are given."""
     reading = given(options, DATA_OPTIONS)
     if reading and options.data is None:
         raise ValueError(f"The option --{min(reading)} needs --data FILE.")

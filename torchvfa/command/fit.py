@@ -39,7 +39,7 @@ _HARMLESS = ".*(LeafSpec|LightningCLI's args parameter|available but not used|Be
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Train as the arguments say, then print how good the result is and where."""
+    """Train as the arguments say, then print the greedy return and the paths of the checkpoint and the logs."""
     cli = train(arguments)
     if not cli.trainer.is_global_zero:
         return
@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def train(arguments: Sequence[str]) -> "FitCLI":
-    """Build and train, without Lightning's chatter."""
+    """Build the loop and train it, with Lightning's informational messages and harmless warnings silenced."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     with warnings.catch_warnings():
@@ -73,7 +73,7 @@ def train(arguments: Sequence[str]) -> "FitCLI":
 class FitCLI(LightningCLI):
     """Builds ``model``, the loop, and ``trainer`` from the arguments of ``torchvfa fit``.
 
-    A flag beats a config, which beats a resumed run's own settings.
+    A flag overrides a config, and a config overrides the settings of a resumed run.
     """
 
     def __init__(self, arguments: Sequence[str]) -> None:
@@ -116,19 +116,19 @@ class FitCLI(LightningCLI):
         except BaseException as error:
             if self.checkpoint_path and self.trainer.is_global_zero:
                 cause = "Interrupted" if isinstance(error, SystemExit | KeyboardInterrupt) else "Failed"
-                advice = f"To go on, add --ckpt_path {shlex.quote(self.checkpoint_path)}"
+                advice = f"To resume, add --ckpt_path {shlex.quote(self.checkpoint_path)}"
                 print(f"{cause} after round {self.trainer.global_step}. {advice}", file=sys.stderr)
             if isinstance(error.__context__, KeyboardInterrupt):  # which Lightning turns into exit status 1
                 raise error.__context__ from None
             raise
 
     def score(self) -> float | None:
-        """The greedy return, if there is one."""
+        """The greedy return, or None if it cannot be measured."""
         return self.model.greedy_return() if self.model.can_score else None
 
     @property
     def checkpoint_path(self) -> str | None:
-        """The run's checkpoint once it exists, or else the one that it resumed."""
+        """The run's checkpoint once it exists, or else the one that it resumed from."""
         paths = self._checkpoint.best_model_path if self._checkpoint else None, self._resumed
         return next((str(path) for path in paths if path and Path(path).exists()), None)
 
@@ -144,7 +144,7 @@ class FitCLI(LightningCLI):
         parser.add_instantiator(lambda cls, **arguments: cls(**arguments | self._sources), Loop)
 
     def before_instantiate_classes(self) -> None:
-        """Pass the shortcuts on to the loop and its method."""
+        """Copy top-level flags, such as ``--env`` and ``--seed``, into the arguments of the loop and its method."""
         config, loop = self.config, self.config.model.init_args
         pl.seed_everything(config.seed, verbose=False)
         config.logdir = str(Path(config.logdir).expanduser())
@@ -167,7 +167,7 @@ class FitCLI(LightningCLI):
                 arguments["seed"] = config.seed
 
     def after_instantiate_classes(self) -> None:
-        """Give a resumed method its dtypes, which a config's numbers do not have and loading would not restore."""
+        """Restore a resumed method's dtypes. A config does not record them, and ``load_state_dict`` casts them away."""
         saved = self._contents.pop("state_dict", {})
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
             if name in saved:
@@ -189,7 +189,7 @@ class FitCLI(LightningCLI):
         return super().instantiate_trainer(callbacks=callbacks, default_root_dir=folder, **overrides)
 
     def _open_sources(self) -> dict[str, Any]:
-        """The loop's arguments that a config cannot hold: how to make the environment, and the logs, read once."""
+        """The loop's arguments that a config cannot hold: the environment's recipe, and the logged data."""
         sources: dict[str, Any] = {}
         env = self._options.get("env")
         if env is not None or (self._saved and self._saved.get("env") and "model" not in self._options):
@@ -209,7 +209,7 @@ class FitCLI(LightningCLI):
         return storage.recorded_env(self._saved, env, kwargs) if self._saved else EnvRecipe(env, kwargs)
 
     def _base_arguments(self) -> list[str]:
-        """What the rest overrides: a resumed run's own settings, or else the default agent."""
+        """The arguments of lowest priority: a resumed run's own settings, or else the default agent."""
         if "model" in self._options:
             return []
         if self._saved:
@@ -217,7 +217,7 @@ class FitCLI(LightningCLI):
         source = self._sources.get("data", self._sources.get("env"))
         agent = "AdaptiveQ" if source is None else _default_agent_name(source, self._options.get("grid_points"))
         method = f"--model.method=torchvfa.methods.{agent}"
-        if "data" in self._sources:  # an environment then only scores the result, unless it is given steps
+        if "data" in self._sources:  # an environment is then only for evaluation, unless --steps is given
             return [
                 "--model=torchvfa.training.PolicyIteration",
                 method,
@@ -226,7 +226,7 @@ class FitCLI(LightningCLI):
         return ["--model=torchvfa.training.TrajectoryTD", method]
 
     def _settle_limits(self) -> None:
-        """A limit on the command line replaces the others. So do logs on resume, whose fit ends by itself."""
+        """Let a limit on the command line replace all others. A resumed fit to logs has none: it ends by itself."""
         config, loop, trainer = self.config, self.config.model.init_args, self.config.trainer
         if self._rounds_typed and "steps" not in self._flags:
             loop.steps = config.steps = None
@@ -239,11 +239,11 @@ class FitCLI(LightningCLI):
             loop.steps = DEFAULT_STEPS
 
     def _set_seed(self) -> None:
-        """``--seed`` stands in for ``--seed_everything``."""
+        """Do nothing, because ``--seed`` replaces Lightning's ``--seed_everything``."""
 
 
 class _RunCheckpoint(ModelCheckpoint):
-    """A resumed run has a new folder, and so no use for what this callback knew."""
+    """A ``ModelCheckpoint`` that saves no state of its own, because a resumed run writes to a new folder."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

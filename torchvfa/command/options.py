@@ -1,4 +1,4 @@
-"""The options of the subcommands. Reading them imports nothing heavy, so help and mistakes are answered at once."""
+"""The options of the subcommands. This module does not import torch, so help and usage errors appear at once."""
 
 import argparse
 import json
@@ -14,27 +14,27 @@ Learn in an environment
   --env ID            a Gymnasium id, or module:Name-v0 for your own
   --env_kwargs JSON   its arguments, such as '{"is_slippery": false}'
   --steps N           environment steps in all (default: 20,000)
-  --grid_points N     put real actions on a grid of N values a coordinate
+  --grid_points N     discretise continuous actions: N values per dimension
 Learn from logs
-  --data FILE         .csv, .parquet, .npz or a folder; --env then scores it
+  --data FILE         .csv, .parquet, .npz or a folder; add --env to evaluate
   --state A,B  --action A  --reward R      a table's columns; it may also have
   --episode E  --time T  --terminated C  --truncated C, and --decimal ,
-  --keys KEY=NAME     an .npz file's own names, such as next_state=obs2
-  --action_space S    its real actions: '[low, high]', or an environment's id
+  --keys KEY=NAME     an .npz file's unusual keys, such as next_state=obs2
+  --action_space S    its continuous actions: '[low, high]', or an env's id
 Either way
   --config FILE       a YAML file, or a name that `torchvfa configs` lists
-  --ckpt_path RUN     go on from a run's folder or checkpoint
+  --ckpt_path RUN     resume from a run's folder or checkpoint
   --seed N            seeds the environment and the method (default: 0)
-  --seeds N           run N seeds side by side, and print the median and range
+  --seeds N           run N seeds in parallel, and print the median and range
   --logdir FOLDER     each run gets a new folder in this one (default: logs)
   --model.method.gamma=0.9, --trainer.max_steps=5 and so on set any other key
-  --full_help         lists those
+  --full_help         list all of those keys
 """
 NOTHING_TO_LEARN = "There is nothing to learn from. Pass --env ID, --data FILE or --config FILE."
 
 
 class Option(NamedTuple):
-    """A flag that is also a key of a config: how to read it as typed, what a config may hold, and its help."""
+    """A flag that is also a config key: its command-line parser, its type in a config, and its help text."""
 
     read: Callable[[str], Any]
     annotation: Any
@@ -42,7 +42,7 @@ class Option(NamedTuple):
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises, so that a mistake is reported in one line like any other."""
+    """A parser that raises instead of exiting, so that a usage error is reported in one line like any other."""
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}. See `{self.prog} --help`.")
@@ -83,23 +83,23 @@ ENV_OPTIONS = {
 }
 READING_OPTIONS = {  # the arguments of `Transitions.load`
     "state": Option(str, str | list[str], "a table's state columns, separated by commas"),
-    "action": Option(str, str | list[str], "its action column, or those of a real vector"),
+    "action": Option(str, str | list[str], "its action column, or the columns of a continuous action"),
     "reward": Option(str, str, "its reward column"),
-    "episode": Option(str, str, "the column that tells episodes apart"),
+    "episode": Option(str, str, "the column of episode ids"),
     "time": Option(str, str, "the column that orders an episode's steps"),
     "terminated": Option(str, str, "the column that marks a terminal state"),
-    "truncated": Option(str, str, "the column that marks a cut"),
+    "truncated": Option(str, str, "the column that marks where an episode was cut short"),
     "decimal": Option(str, str, "the decimal mark, if it is a comma"),
-    "keys": Option(_pairs, dict[str, str], "an .npz file's own names, such as next_state=obs2"),
-    "action_space": Option(_bounds_or_id, str | list[Any], "its real actions: '[low, high]', or an environment's id"),
-    "grid_points": Option(whole_number, int, "put real actions on a grid of this many values a coordinate"),
+    "keys": Option(_pairs, dict[str, str], "an .npz file's unusual keys, such as next_state=obs2"),
+    "action_space": Option(_bounds_or_id, str | list[Any], "its continuous actions: '[low, high]', or an env's id"),
+    "grid_points": Option(whole_number, int, "discretise continuous actions, with this many values per dimension"),
 }
 DATA_OPTIONS = {"data": Option(str, str, "logs: a table, an .npz file or a folder of those"), **READING_OPTIONS}
 FIT_OPTIONS = {
     **ENV_OPTIONS,
     "steps": Option(whole_number, int, "environment steps in all: 20,000 if there is no limit"),
     **DATA_OPTIONS,
-    "ckpt_path": Option(str, str, "a checkpoint, or a run's folder, to go on from"),
+    "ckpt_path": Option(str, str, "a checkpoint, or a run's folder, to resume from"),
     "seed": Option(whole_number, int, "seeds the environment, exploration and the method"),
     "logdir": Option(str, str, "each run gets a new folder in this one"),
 }
@@ -111,7 +111,7 @@ def main_parser() -> Parser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("fit", help="train a method; see `torchvfa fit --help`", add_help=False)
     run = "a run's folder, a checkpoint or a saved method"
-    scoring = commands.add_parser("evaluate", help="score a trained method in an environment, or by logs")
+    scoring = commands.add_parser("evaluate", help="evaluate a trained method in an environment, or from logs")
     scoring.add_argument("path", help=run)
     scoring.add_argument("--episodes", type=whole_number, default=20, help="how many episodes to run (default: 20)")
     scoring.add_argument("--seed", type=whole_number, default=0, help="the first episode's seed (default: 0)")
@@ -119,8 +119,8 @@ def main_parser() -> Parser:
         "--max_steps", type=whole_number, help="cut episodes here (default: the time limit, or 10,000)"
     )
     scoring.add_argument("--render", action="store_true", help="show the episodes in a window")
-    _add(scoring.add_argument_group("where to score it (default: the run's own environment)"), ENV_OPTIONS)
-    _add(scoring.add_argument_group("or by which logs (default for the columns: the run's own)"), DATA_OPTIONS)
+    _add(scoring.add_argument_group("evaluate in an environment (default: the run's own environment)"), ENV_OPTIONS)
+    _add(scoring.add_argument_group("evaluate from logs (default column names: the run's own)"), DATA_OPTIONS)
     exporting = commands.add_parser("export", help="write a trained policy as an .onnx or .pt2 file")
     exporting.add_argument("path", help=run)
     exporting.add_argument("target", help="the file to write")
@@ -132,7 +132,7 @@ def fit_parser() -> Parser:
     """Reads the flags in `FIT_HELP`, and leaves the dotted ones to Lightning."""
     parser = Parser(prog="torchvfa fit", add_help=False, allow_abbrev=False)
     _add(parser, FIT_OPTIONS)
-    # This one decides which agent is the default.
+    # This dotted flag is read here too, because it affects which agent is the default.
     parser.add_argument("--model.grid_points", "--model.init_args.grid_points", type=whole_number, dest="grid_points")
     parser.add_argument("-c", "--config", action="append", default=[])
     parser.add_argument("--seeds", type=whole_number)
@@ -142,7 +142,7 @@ def fit_parser() -> Parser:
 
 
 def given(namespace: argparse.Namespace, options: dict[str, Option]) -> dict[str, Any]:
-    """Those of ``options`` that were typed."""
+    """The values of those ``options`` that were given on the command line."""
     return {name: value for name in options if (value := getattr(namespace, name)) is not None}
 
 

@@ -13,9 +13,9 @@ _SPINNER = "|/-\\"
 
 
 class RoundProgress(ProgressBar):
-    """One bar for the whole run, over the step budget or else the rounds, with the return and the unit count.
+    """One progress bar for the whole run, in environment steps or else rounds, with the return and the number of units.
 
-    A thread redraws it, so that it also moves during a long round, such as the single one of a fit to logs.
+    A thread animates it, so that it also shows activity during a long round, such as a fit to logs.
     """
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class RoundProgress(ProgressBar):
             bar.update(self._done(trainer, loop) - bar.n)
 
     def on_train_end(self, trainer: pl.Trainer, loop: Any) -> None:
-        if self._running and loop.finished:  # perhaps short of the limit
+        if self._running and loop.finished:  # it may have finished before reaching the limit
             self._running[0].total = self._running[0].n
         self._close()
 

@@ -21,7 +21,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's, as "quota period" 
 
 
 def run(arguments: Sequence[str], seeds: range) -> None:
-    """Train with each seed, print each result as it comes, and then their median and range."""
+    """Train with each seed, print each greedy return as it arrives, and then their median and range."""
     if not seeds:
         raise ValueError(f"seeds must be at least 1, got {seeds.stop - seeds.start}.")
     workers = min(len(seeds), free_cores())
@@ -51,7 +51,7 @@ def _train_all(arguments: Sequence[str], seeds: range, workers: int) -> Iterator
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(["torchvfa.command.fit"])  # so that Lightning is imported once
     waiting = list(seeds)
-    running: dict[Any, tuple[int, Any]] = {}  # by its connection, each seed and its process
+    running: dict[Any, tuple[int, Any]] = {}  # each seed and its process, keyed by the connection to it
     try:
         while waiting or running:
             while waiting and len(running) < workers:
@@ -87,7 +87,7 @@ def _train(arguments: list[str], parent: Connection) -> None:
     from torchvfa.command.fit import train
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on
-    torch.set_num_threads(1)  # so that a seed's result does not depend on how many run
+    torch.set_num_threads(1)  # so that a seed's result does not depend on how many run at once
     try:
         cli = train([*arguments, "--trainer.enable_progress_bar=false"])
         parent.send({"score": cli.score(), "checkpoint": cli.checkpoint_path, "logdir": cli.config.logdir})
@@ -99,7 +99,7 @@ def _train(arguments: list[str], parent: Connection) -> None:
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """Python's default is to die at once, which would leave the runs going."""
+    """Turn SIGTERM into SystemExit. By default Python dies at once, which would leave the child processes running."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

@@ -1,4 +1,4 @@
-"""Transitions, the spaces they live in, and their collection from Gymnasium."""
+"""Transitions: collecting them from Gymnasium, reading them from files, and describing their states and actions."""
 
 from torchvfa.data.actions import ActionSpace
 from torchvfa.data.collection import Collector, collect

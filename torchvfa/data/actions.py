@@ -15,25 +15,25 @@ from torchvfa.data.records import Record, describe_space, rebuild_space
 from torchvfa.inputs import as_indices, as_tensor, check_count, check_entries, check_finite
 
 MAX_GRID_ACTIONS = 1024
-NO_GRID = 0  # the ``grid_points`` that leaves Box actions as real vectors
+NO_GRID = 0  # the ``grid_points`` that leaves Box actions continuous
 
 GridPoints = int | Sequence[int] | None
 Action = int | list[float]  # an index, or a flat vector where there is no grid
 
 _DEFAULT_GRID_ACTIONS = 128  # beyond this, most actions of a default grid would have too little data
-_ZOOMS = (1 / 4, 1 / 16)  # the steps of the search between grid points, in spacings of the grid
+_ZOOMS = (1 / 4, 1 / 16)  # the step sizes of the search between grid points, as fractions of the grid's spacing
 
 
 class ActionSpace:
     """The actions of a task, as ``spaces.actions`` gives them.
 
     Discrete actions are numbered from 0. MultiDiscrete, MultiBinary and Box actions are the points of a grid, numbered
-    with the last coordinate running fastest. A Box without a grid has real vectors and no numbers.
+    with the last dimension varying fastest. A Box without a grid is continuous: its actions are vectors, not indices.
 
     Attributes:
-        n: The number of action indices, or None for real vectors.
+        n: The number of action indices, or None for continuous actions.
         labels: A name or a number for each index, or None.
-        space: The Gymnasium space, or None if the actions came as bare indices.
+        space: The Gymnasium space, or None if the data gave only indices.
     """
 
     def __init__(self, n: int | None, record: Record | None = None, labels: Sequence[Any] | None = None) -> None:
@@ -49,7 +49,7 @@ class ActionSpace:
 
     @property
     def is_real(self) -> bool:
-        """Whether there are actions between the points of the grid."""
+        """Whether the space is a Box of floats, so that there are actions between the points of any grid."""
         return self.is_box and self.space.dtype.kind == "f"
 
     @property
@@ -59,7 +59,7 @@ class ActionSpace:
 
     @cached_property
     def grid(self) -> np.ndarray | None:
-        """The action of each index, ``(n, *shape)``, or None for Discrete actions and for real vectors."""
+        """The action of each index, ``(n, *shape)``, or None for Discrete and for continuous actions."""
         if not self._axes:
             return None
         return np.array(list(itertools.product(*self._axes)), self.space.dtype).reshape(-1, *self.space.shape)
@@ -89,14 +89,18 @@ class ActionSpace:
         return self.labels[action] if self.labels and self.space is None else action + self._start
 
     def encode(self, actions: Any) -> dict[str, Any]:
-        """The columns of `Transitions` for ``n`` actions in the environment's form.
+        """Convert ``n`` actions from the environment's form to the columns of `Transitions`.
 
-        ``action`` is the index, for a Box that of the nearest point of the grid. ``action_vector`` is a Box action as
+        ``action`` is the index, which for a Box is that of the nearest grid point. ``action_vector`` is a Box action as
         it was given.
         """
         values = check_finite("actions", as_tensor("actions", actions, dtype=torch.float64))
         if isinstance(self.space, gym.Discrete):
-            return {"action": as_indices(f"actions, less {self._start},", values - self._start, below=self.n)}
+            return {
+                "action": as_indices(
+                    f"actions minus {self._start}" if self._start else "actions", values - self._start, below=self.n
+                )
+            }
         values, size = values.reshape(len(values), -1), math.prod(self.space.shape)
         if values.shape[1] != size:
             raise ValueError(f"actions must have {size} columns, like {self.space}, got {values.shape[1]}.")
@@ -121,11 +125,11 @@ class ActionSpace:
     def read_mask(self, mask: Any) -> np.ndarray:
         """One state's mask as ``(n,)`` booleans.
 
-        It may have an entry for each action. For a grid it may instead have one for each value of each coordinate, in
-        one array as sb3-contrib has it, or in a tuple of arrays as Gymnasium has it.
+        The given mask may have an entry for each action. For a grid it may instead have one for each value of each
+        dimension, either in one array (sb3-contrib's convention) or in a tuple of arrays (Gymnasium's).
         """
         if self.n is None:
-            raise ValueError("action_mask needs numbered actions, and these are real vectors. Set grid_points.")
+            raise ValueError("action_mask needs numbered actions, and these are continuous. Set grid_points.")
         if isinstance(mask, Tensor):
             mask = mask.numpy(force=True)
         given = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
@@ -139,11 +143,11 @@ class ActionSpace:
         return flags
 
     def refine(self, start: Tensor, values: Callable[[Tensor], Tensor]) -> Tensor:
-        """Search for better real actions around ``(n, m)`` points of the grid, one coordinate at a time.
+        """Search for better continuous actions near ``(n, m)`` grid points, one dimension at a time.
 
         Args:
             start: The best point of the grid in each of n states.
-            values: From ``(k, n, m)`` trial actions to their ``(n, k)`` values.
+            values: A function from ``(k, n, m)`` trial actions to their ``(n, k)`` values.
         """
         low, high = (side.to(start) for side in self.bounds)
         spacings = torch.diag((high - low) / (start.new_tensor(self._counts) - 1))
@@ -163,7 +167,7 @@ class ActionSpace:
 
 
 def number_actions(space: gym.Space, grid_points: GridPoints = None) -> tuple[int | None, Record]:
-    """The number of action indices of a Gymnasium space, or None for real vectors, and the space's record."""
+    """The number of action indices of a Gymnasium space (None if it is continuous), and the space's record."""
     if not isinstance(space, gym.Discrete | gym.MultiDiscrete | gym.MultiBinary | gym.Box):
         raise ValueError(f"env's action space must be Discrete, MultiDiscrete, MultiBinary or Box, got {space}.")
     record = describe_space(space)
@@ -182,7 +186,7 @@ def number_actions(space: gym.Space, grid_points: GridPoints = None) -> tuple[in
             else 2 ** math.prod(space.shape)
         )
     if count > MAX_GRID_ACTIONS:
-        remedy = " Lower grid_points, or pass 0 to keep real vectors." * isinstance(space, gym.Box)
+        remedy = " Lower grid_points, or pass 0 for continuous actions." * isinstance(space, gym.Box)
         raise ValueError(
             f"The grid of env's action space, {space}, has {count:,} actions, which is too large: the limit is "
             f"{MAX_GRID_ACTIONS:,}.{remedy}"
@@ -191,7 +195,7 @@ def number_actions(space: gym.Space, grid_points: GridPoints = None) -> tuple[in
 
 
 def _grid_points(box: gym.Box, points: GridPoints) -> int | list[int]:
-    """How many values each coordinate takes: one number, or for whole-number actions a list."""
+    """The number of grid values per dimension: one number, or a list for a Box of integers."""
     if not box.is_bounded():
         raise ValueError(f"env's action space must have finite bounds, got {box}.")
     if isinstance(points, Sequence):
@@ -208,7 +212,7 @@ def _grid_points(box: gym.Box, points: GridPoints) -> int | list[int]:
 
 
 def _grid_axes(space: gym.Space | None, points: Any) -> list[np.ndarray]:
-    """The values of each coordinate of the grid, or nothing if there is no grid."""
+    """The values along each dimension of the grid, or an empty list if there is no grid."""
     if isinstance(space, gym.MultiDiscrete):
         return [start + np.arange(count) for start, count in zip(space.start.flat, space.nvec.flat, strict=True)]
     if isinstance(space, gym.MultiBinary):

@@ -1,4 +1,4 @@
-"""Gathering transitions from an environment."""
+"""Collecting transitions from an environment."""
 
 import math
 from collections.abc import Iterator
@@ -24,20 +24,20 @@ def collect(
     exploration: Exploration | None = None,
     grid_points: GridPoints = None,
 ) -> Transitions:
-    """Reset ``env`` and gather exactly ``steps`` transitions from it.
+    """Reset ``env`` and collect exactly ``steps`` transitions from it.
 
-    It records the action masks of an environment that gives ``info["action_mask"]`` or has ``action_masks()``.
+    Action masks are recorded if the environment gives ``info["action_mask"]`` or has ``action_masks()``.
 
     Args:
-        env: An id, a factory, an environment or a vector environment, whose copies' transitions come one copy after
-            another.
-        policy: Maps ``(n, d)`` states to action indices or probabilities. A method stands for its greedy policy, and
-            None for uniformly random legal actions.
+        env: An id, an environment, a vector environment, or a function that makes one. The transitions of a vector
+            environment are grouped by copy.
+        policy: A function from a batch of ``(n, d)`` states to action indices or probabilities, or a method, whose
+            greedy policy is then used. By default the actions are uniformly random among the legal ones.
         steps: The number of transitions.
         seed: Seeds the environment and every random choice.
         exploration: Mixes random actions into ``policy``.
-        grid_points: For Box actions, the number of values that each coordinate takes. With 0 there is no grid, and
-            ``policy`` gives ``(n, m)`` vectors.
+        grid_points: For Box actions, the number of grid values per dimension. With 0 there is no grid, and ``policy``
+            returns ``(n, m)`` action vectors.
 
     Returns:
         The transitions. They have ``action_probability`` if the policy gave probabilities and ``exploration`` is None.
@@ -50,14 +50,15 @@ def collect(
 
 
 class Collector:
-    """Gathers transitions in instalments: an episode that one call leaves unfinished goes on in the next.
+    """Collects transitions over several calls. An episode that one call leaves unfinished continues in the next.
 
     Args:
         env, seed, grid_points: As for `collect`.
-        policy: A method's greedy policy, whose spaces ``env`` must match and whose action grid is then the default.
+        policy: A method's greedy policy. ``env`` must then have the method's spaces, and uses its action grid by
+            default.
 
     Attributes:
-        steps, episodes: How many transitions have been gathered, and how many episodes have ended.
+        steps, episodes: How many transitions have been collected, and how many episodes have ended.
         normalizers: The statistics of the environment's normalising wrappers.
         returns: The undiscounted returns of the episodes that ended during the latest call.
     """
@@ -75,7 +76,7 @@ class Collector:
         if known:
             known.merge(self.spaces)
         self._actions = self.spaces.actions
-        self._rng = np.random.default_rng(None if seed is None else [seed, 1])  # not the environment's own stream
+        self._rng = np.random.default_rng(None if seed is None else [seed, 1])  # independent of the environment's
         driver: Any = VectorDriver if isinstance(self.env, VectorEnv) else SingleDriver
         self._driver: SingleDriver | VectorDriver = driver(self.env, self.spaces, seed)
         self.normalizers = self._driver.normalizers
@@ -96,7 +97,7 @@ class Collector:
         self.close()
 
     def close(self) -> None:
-        """Close the environment, if it was made here."""
+        """Close the environment, unless the caller passed it as an object."""
         if self._owned:
             self.env.close()
 
@@ -108,7 +109,7 @@ class Collector:
         episodes: int | None = None,
         exploration: Exploration | None = None,
     ) -> Transitions:
-        """Gather ``steps`` transitions, or stop sooner once ``episodes`` episodes have ended."""
+        """Collect ``steps`` transitions, or stop sooner once ``episodes`` episodes have ended."""
         log: list[Any] = []
         step, choices = self._driver.step, self._choices(policy, exploration)
         missing, unfinished = steps, episodes or math.inf
@@ -165,7 +166,7 @@ class Collector:
         return actions.tolist(), answer[np.arange(self.copies), actions].tolist()
 
     def _tally_episodes(self, taken: StepLog) -> np.ndarray:
-        """Each step's episode id. It also works out ``returns``, and notes the episodes that go on."""
+        """Each step's episode id. It also sets ``returns``, and records the unfinished episodes."""
         ended, first = taken.terminated | taken.truncated, min(self._ids)
         fresh = (max(self._ids) + ended.cumsum()).reshape(ended.shape) * ended
         ids = np.maximum.accumulate(np.vstack([self._ids, fresh]))
@@ -176,7 +177,7 @@ class Collector:
         return ids[:-1]
 
     def _assemble(self, taken: StepLog, episode: np.ndarray, limit: int) -> Transitions:
-        """The first ``limit`` true transitions, one copy after another."""
+        """The first ``limit`` transitions, grouped by copy, without the steps in which a copy only reset."""
         kept = np.zeros_like(taken.live)
         kept.put(np.flatnonzero(taken.live)[:limit], True)
         copy, time = kept.T.nonzero()
@@ -209,7 +210,7 @@ class Collector:
             raise ValueError(f"env returned invalid data: {error}") from None
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data with which another collector carries on from here."""
+        """Plain data from which another collector can resume."""
         return {
             "rng": self._rng.bit_generator.state,
             "counts": [self.steps, self.episodes],
@@ -218,7 +219,7 @@ class Collector:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Carry on from `state_dict`: mid-episode in a single environment, from fresh episodes in a vector one."""
+        """Resume from `state_dict`: mid-episode in a single environment, and with new episodes in a vector one."""
         self._rng.bit_generator.state = state["rng"]
         self.steps, self.episodes = state["counts"]
         if self._driver.replay(state["position"]):

@@ -1,4 +1,4 @@
-"""Single and vector Gymnasium environments behind one interface that never steps across an episode's end."""
+"""Drivers that step single and vector environments through one interface, and handle their resets and masks."""
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +37,7 @@ class StepLog(NamedTuple):
 
     @classmethod
     def of(cls, log: list[Any], copies: int, *, vectors: bool) -> "StepLog":
-        """From the fields of each step in turn. The log is flat, because tuples would busy the garbage collector."""
+        """Build it from a flat list of each step's fields. A list of tuples would keep the garbage collector busy."""
         size = len(cls._fields)
         steps = len(log) // size
         states = [np.array(log[i::size]).reshape(steps, copies, -1) for i in range(2)]
@@ -49,7 +49,7 @@ class StepLog(NamedTuple):
 
 
 def make_env(env: Environment | EnvSpec, **options: Any) -> gym.Env | VectorEnv:
-    """Make an environment from a factory or an id, which may be ``module:Name-v0``. An environment stays as it is."""
+    """Make an environment from a factory or an id, which may be ``module:Name-v0``. An instance is passed through."""
     if not isinstance(env, str | EnvSpec):
         made = env() if callable(env) and not isinstance(env, gym.Env | VectorEnv | nn.Module) else env
         if not isinstance(made, gym.Env | VectorEnv):
@@ -96,7 +96,7 @@ _MASK_KEY, _MASK_METHOD = "action_mask", "action_masks"  # Gymnasium's conventio
 
 
 def mask_reader(env: gym.Env, info: dict[str, Any]) -> MaskReader | None:
-    """The function from a step's ``info`` to its action mask, or None if ``env`` has none, going by its reset."""
+    """A function from a step's ``info`` to its action mask, or None if ``env`` gave no mask at its reset."""
     if _MASK_KEY in info:
         return methodcaller("get", _MASK_KEY)
     return partial(_ask_for_mask, env) if env.has_wrapper_attr(_MASK_METHOD) else None
@@ -138,7 +138,7 @@ class SingleDriver:
     """Steps one environment with action indices, or with flat vectors where there is no grid.
 
     Attributes:
-        states, masks: The present flat state and its action mask, each in a list of one. Without masks that is None.
+        states, masks: The current state and its action mask, each in a one-item list. ``masks`` may be None.
     """
 
     def __init__(self, env: gym.Env, spaces: Spaces, seed: int | None) -> None:
@@ -152,7 +152,7 @@ class SingleDriver:
         self._reset()
 
     def _reset(self) -> None:
-        # How the episode began and what was done since is enough to replay it.
+        # The random state at the reset, and the actions since, are enough to replay the episode.
         self._start = _random_state(self.env.np_random) if self._seed is None else self._seed
         self._statistics = self._normalizes and self.normalizers.read()
         self._actions: list[Any] = []
@@ -182,11 +182,11 @@ class SingleDriver:
         return 1, ()
 
     def position(self) -> dict[str, Any]:
-        """Plain data from which `replay` returns to the present state."""
+        """Plain data from which `replay` returns to the current state."""
         return {"start": _as_lists(self._start), "actions": list(self._actions), "statistics": self._statistics}
 
     def replay(self, position: dict[str, Any]) -> bool:
-        """Return to a saved position, if all randomness comes from ``env.np_random``. Says whether it tried."""
+        """Replay a saved episode, and return whether there was one. All randomness must come from ``np_random``."""
         start, generator = position.get("start"), self.env.np_random
         self.normalizers.write(position.get("statistics") or {})
         if isinstance(start, int):
@@ -252,7 +252,7 @@ class VectorDriver:
         return np.array([checked_mask(self.spaces, *each) for each in zip(masks, may_be_empty, strict=True)])
 
     def step(self, actions: PerCopy, probs: PerCopy, log: list[Any]) -> tuple[int, Sequence[int]]:
-        """As for one environment."""
+        """As `SingleDriver.step`."""
         decoded = (
             self._all_actions.take(actions, 0)
             if self.spaces.n_actions

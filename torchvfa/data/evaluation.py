@@ -1,4 +1,4 @@
-"""Scoring an agent by running it."""
+"""Evaluating an agent by running episodes."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -32,7 +32,7 @@ _CHEAP_TO_COPY = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "
 
 
 class Episodes(NamedTuple):
-    """The undiscounted return of each episode, and their steps in all."""
+    """The undiscounted return of each episode, and the total number of steps."""
 
     returns: Tensor
     steps: int
@@ -44,10 +44,11 @@ def evaluate(
     """The undiscounted return of each of ``episodes`` greedy episodes, of which the i-th is reset with ``seed + i``.
 
     Args:
-        agent: A method, which keeps to the environment's action masks, or a function from one observation to an action.
-        env: An id, a spec, a factory or a single environment. A method plays several episodes at once, which is faster,
-            when it can make copies of one of torchvfa's or Gymnasium's small tasks.
-        episodes, seed: How many episodes to run, and from which starts.
+        agent: A method, which obeys the environment's action masks, or a function from one observation to an action.
+        env: An id, a spec, a single environment, or a function that makes one. Given the id of one of torchvfa's or
+            Gymnasium's small tasks, a method runs several episodes at once, which is faster.
+        episodes: The number of episodes.
+        seed: The seed of the first episode.
         max_steps: Where an episode is cut: by default at the time limit, or after 10,000 steps if there is none.
     """
     return play(agent, env, episodes=episodes, seed=seed, max_steps=max_steps).returns
@@ -62,7 +63,7 @@ def play(
     max_steps: int | None = None,
     cap: int = EPISODE_CAP,
 ) -> Episodes:
-    """`evaluate`, with the number of steps that it took. ``cap`` stands in for a missing time limit."""
+    """Like `evaluate`, but it also counts the steps. ``cap`` is the time limit of an environment that has none."""
     episodes, seed = check_count("episodes", episodes), check_count("seed", seed, 0)
     agent = getattr(agent, "method", agent) if isinstance(agent, MaskedPolicy) else agent  # for `method.policy`
     check_callable("agent", getattr(agent, "act", agent))
@@ -88,7 +89,7 @@ def play(
 
 
 def _time_limit(env: gym.Env) -> int | None:
-    """That of a ``TimeLimit`` around an environment that has no spec."""
+    """The limit of a ``TimeLimit`` wrapper around an environment that has no spec."""
     return env.get_wrapper_attr("_max_episode_steps") if env.has_wrapper_attr("_max_episode_steps") else None
 
 
@@ -97,7 +98,7 @@ def _is_cheap(spec: EnvSpec) -> bool:
 
 
 def _one_by_one(act: Callable[[Any], Any], env: gym.Env) -> Act:
-    """A user's function gets observations alone, and its illegal choice is an error."""
+    """Wrap a user's function, which takes one observation and no mask. An illegal action raises an error."""
 
     def act_on_each(observations: list[Any], masks: list[Any] | None) -> list[Any]:
         chosen = list(map(act, observations))
@@ -111,7 +112,7 @@ def _one_by_one(act: Callable[[Any], Any], env: gym.Env) -> Act:
 
 
 def _side_by_side(act: Act, copies: list[gym.Env], seeds: Sequence[int], limit: int) -> Episodes:
-    """An episode from each seed, each in a copy of its own."""
+    """Run one episode for each seed, in lockstep, each in its own copy of the environment."""
     playing = {i: checked_reset(copies[i], seed) for i, seed in enumerate(seeds)}
     totals, steps = [0.0] * len(seeds), 0
     readers = [mask_reader(copies[i], info) for i, (_, info) in playing.items()]

@@ -68,7 +68,7 @@ def count_actions(path: str | os.PathLike[str], keys: Keys) -> int:
 def _check_keys(columns: Columns, found: list[str]) -> None:
     missing = [KEYS[name][0] for name in ("state", "reward", "terminated") if name not in columns]
     if missing:
-        doubt = " dones may mark time limits too: rename it if it does not, or add timeouts." * ("done" in columns)
+        doubt = " dones may mark time limits too. Add timeouts, or if it does not, rename it." * ("done" in columns)
         raise ValueError(f"it lacks the key {' and '.join(missing)}; it has {', '.join(found) or 'none'}.{doubt}")
 
 
@@ -102,7 +102,7 @@ def _from_foreign(columns: Columns, found: list[str], action_space: Space | None
 
 
 def _with_marked_ends(columns: Columns) -> Columns:
-    """Fold every other sign of an episode's end into ``truncated``, and bring each episode's rows together."""
+    """Merge ``dones`` and ``episode_starts`` into ``truncated``, and group interleaved rows by episode if needed."""
     cut = np.zeros_like(columns["truncated"])
     if "done" in columns:
         cut |= as_flags("dones", columns.pop("done")).numpy()
@@ -135,7 +135,7 @@ def _episode_ends(columns: Columns) -> np.ndarray:
 
 
 def _with_episodes(columns: Columns) -> Columns:
-    """Fill in the successors that terminal rows may lack, and number the episodes if the rows are in their order."""
+    """Fill in any missing next states of terminal rows, and number the episodes if the rows are in their order."""
     state, successor = columns["state"], _flat("next_observations", columns["next_state"]).numpy()
     if successor.shape != state.shape:
         raise ValueError(f"next_observations must have shape {state.shape}, like observations, got {successor.shape}.")
@@ -149,15 +149,15 @@ def _with_episodes(columns: Columns) -> Columns:
 
 
 def _with_successors(columns: Columns) -> Columns:
-    """Take each successor from the following observation.
+    """Take each next state from the following observation.
 
-    Unless each episode has one observation more than it has steps, its last row has no successor. That row is kept if
-    terminal, since none is needed there, and otherwise dropped.
+    Unless each episode has one more observation than it has steps, its last row has no next state. That row is kept if
+    it is terminal, since none is needed there, and otherwise dropped.
     """
     observations, ends = columns["state"], _episode_ends(columns)
     n, episode = len(ends), np.cumsum(ends) - ends
     columns = {"episode": episode} | columns
-    # Whatever comes with each observation has its successor in the following one.
+    # The mask, like the state, belongs to an observation, so the next mask is the following observation's.
     sides = [name for name in ("state", "action_mask") if name in columns and f"next_{name}" not in columns]
     sides = [name for name in sides if len(columns[name]) == len(observations)]
     if len(observations) == n + ends.sum():
@@ -192,7 +192,7 @@ def open_minari(dataset: Any) -> Any:
 
 
 def read_minari(dataset: Any, *, grid_points: GridPoints = None) -> Columns:
-    """Read all episodes of a Minari dataset. Box actions are rounded to a grid of ``grid_points`` a coordinate."""
+    """Read all episodes of a Minari dataset. Box actions are rounded to a grid of ``grid_points`` per dimension."""
     dataset = open_minari(dataset)
     return read_episodes(dataset, dataset.iterate_episodes(), grid_points)
 

@@ -16,10 +16,10 @@ MAX_EXACT_ROWS = 10_000_000
 
 
 class FiniteModel:
-    """``S`` states and ``A`` actions. State i is observed as the one coordinate ``[i]``.
+    """A Markov decision process with ``S`` states and ``A`` actions. State i is observed as ``[i]``.
 
-    A ``policy`` is a function of states as everywhere else, a table of ``(S,)`` actions or ``(S, A)`` probabilities,
-    or None for uniformly random actions.
+    In its methods, ``policy`` may be a function of a batch of states, a table of ``(S,)`` actions or of ``(S, A)``
+    probabilities, or None for uniformly random actions.
 
     Args:
         transition: ``(S, A, S)`` probabilities, or ``(S, S)`` for a chain with one action.
@@ -103,10 +103,10 @@ class FiniteModel:
         return self.optimal_action_values(gamma=gamma).amax(1)
 
     def stationary(self, policy: Any = None) -> Tensor:
-        """The long-run share of steps taken from each state, ``(S,)``, with a fresh start after each termination."""
+        """The ``(S,)`` stationary distribution of states under ``policy``, with a restart after each termination."""
         moves = self.chain(policy)[0]
         moves = moves + torch.outer((1 - moves.sum(1)).where(moves.sum(1) < 1 - 1e-14, 0), self.start)
-        moves = (moves + torch.eye(self.n_states).to(moves)) / 2  # staying put at times removes any period
+        moves = (moves + torch.eye(self.n_states).to(moves)) / 2  # the lazy chain is aperiodic
         for _ in range(64):
             moves, previous = torch.nn.functional.normalize(moves @ moves, p=1), moves
             if torch.allclose(moves, previous, rtol=1e-12, atol=1e-100):
@@ -114,17 +114,19 @@ class FiniteModel:
         return self.start @ moves
 
     def transitions(self, policy: Any = None, *, distribution: Any = None) -> Transitions:
-        """The fewest rows in which each (state, action, successor) has exactly its share, so that means are exact.
+        """The smallest batch in which each transition appears in exact proportion to its probability.
+
+        A mean over this batch is the exact expectation, so a method can be checked on it without sampling error.
 
         Args:
             policy: Chooses the actions.
-            distribution: ``(S,)``, each state's share. By default, uniform over the states that are not terminal.
+            distribution: ``(S,)``, the probability of each state. By default, uniform over the non-terminal states.
         """
         table = self.policy_table(policy)
         return self.rows(table, *_repeats(self.distribution(distribution), table, self.transition))
 
     def doubled_transitions(self, policy: Any = None, *, distribution: Any = None) -> tuple[Transitions, Transitions]:
-        """As `transitions`, twice: row i of each has the same state and action, and an independent successor."""
+        """Two batches like `transitions`, with the same states and actions, and independent next states."""
         table, again = self.policy_table(policy), self.transition[:, :, None].expand(-1, -1, self.n_states, -1)
         state, action, *successors = _repeats(self.distribution(distribution), table, self.transition, again)
         return self.rows(table, state, action, successors[0]), self.rows(table, state, action, successors[1])
@@ -150,7 +152,7 @@ def _probabilities(name: str, probs: Tensor) -> Tensor:
 
 
 def _repeats(*stages: Tensor) -> tuple[Tensor, ...]:
-    """The outcomes of a run of draws, each repeated in proportion to its chance.
+    """The outcomes of a sequence of random draws, each repeated in proportion to its probability.
 
     Each stage holds the probabilities of one draw along its last axis, given the earlier draws along the others.
     """

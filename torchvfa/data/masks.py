@@ -31,7 +31,7 @@ def check_some_legal(name: str, mask: Tensor) -> Tensor:
 
 
 def check_legal(who: str, chosen: Tensor, mask: Tensor) -> None:
-    """Raise unless ``(n,)`` actions, or all that ``(n, n_actions)`` probabilities may choose, are legal."""
+    """Raise unless ``(n,)`` actions, or all actions with positive ``(n, n_actions)`` probabilities, are legal."""
     illegal = (chosen > 0 if chosen.ndim == 2 else torch.zeros_like(mask).scatter_(1, chosen[:, None], True)) & ~mask
     if illegal.any():
         row, action = illegal.nonzero()[0].tolist()
@@ -42,7 +42,10 @@ def check_legal(who: str, chosen: Tensor, mask: Tensor) -> None:
 
 
 def masks_at(state: Tensor, known: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
-    """The mask of each state that is among the ``known`` ones, all true for the others, and which those are."""
+    """Look up each state's mask among the ``known`` states. Returns the masks, and flags for states not found.
+
+    A state that is not found gets a mask that allows every action.
+    """
     index = find_rows(state, known)
     masks = torch.cat([masks, masks.new_ones(1, masks.shape[1])])
     return masks[index], index < 0

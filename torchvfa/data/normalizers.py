@@ -46,13 +46,13 @@ class Normalizers:
         ]
 
     def read(self) -> Statistics:
-        """A copy of the present statistics."""
+        """A copy of the current statistics."""
         found = {name: self._copies.get_attr(name) for name in self._in_copies}
         found |= {name: [getattr(wrapper, name)] for name, wrapper in self._wrappers.items()}
         return {name: list(map(_as_plain, values)) for name, values in found.items()}
 
     def write(self, statistics: Statistics) -> None:
-        """Adopt what `read` gave, here or in an environment with another number of copies."""
+        """Set the statistics from `read`, which may come from an environment with a different number of copies."""
         for name, values in statistics.items():
             if name in self._wrappers:
                 setattr(self._wrappers[name], name, _from_plain(values[0]))
@@ -61,9 +61,9 @@ class Normalizers:
                 self._copies.set_attr(name, list(map(_from_plain, each)))
 
     def hold(self, statistics: Statistics) -> None:
-        """Make a single environment fit for scoring: it normalises observations by ``statistics``, which stay fixed.
+        """Prepare a single environment for evaluation, by freezing its observation statistics at ``statistics``.
 
-        Rewards are left as the task gives them, since a return on a moving scale compares with nothing.
+        Reward normalisation is turned off, since returns on a changing scale cannot be compared.
         """
         self.write(statistics)
         for name, wrapper in self._wrappers.items():

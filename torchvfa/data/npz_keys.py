@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-KEYS = {  # each column's key, and then others that it may be found under
+KEYS = {  # each column's standard key, and then its aliases
     "state": ("observations", "observation", "obs", "states", "state"),
     "action": ("actions", "action"),
     "reward": ("rewards", "reward"),
@@ -68,7 +68,7 @@ def _column_name(name: str) -> str:
 
 
 def check_unrecognised(path: str | os.PathLike[str], columns: Columns, found: list[str], keys: Keys) -> None:
-    """Refuse to work out successors or episode ends while an array under an unknown key could be just those."""
+    """Raise if next states or episode ends are missing, but an array under an unknown key could hold them."""
     settled, used = {*columns, *map(_column_name, keys)}, _chosen_keys(path, found, keys).values()
     if ("next_state" in settled and "next_state" in columns) or not {"state", "reward"} <= columns.keys():
         return
@@ -78,7 +78,7 @@ def check_unrecognised(path: str | os.PathLike[str], columns: Columns, found: li
         try:
             with _opened(path) as archive:
                 array = archive[key]
-        except ValueError:  # objects, which no column is
+        except ValueError:  # an array of objects, which cannot be a column
             continue
         is_column = array.size == columns["reward"].size and array.shape[:1] == columns["reward"].shape[:1]
         marks = is_column and (array.dtype.kind in "biuUS" or (array == array.round()).all())

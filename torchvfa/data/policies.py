@@ -1,6 +1,6 @@
 """Policies: functions from ``(n, d)`` states to ``(n,)`` action indices or ``(n, n_actions)`` probabilities.
 
-Where actions are real vectors with no grid, a policy gives those, as ``(n, m)``.
+For continuous actions with no grid, a policy returns ``(n, m)`` action vectors.
 """
 
 from collections.abc import Callable
@@ -28,11 +28,11 @@ from torchvfa.serialization import Serializable
 
 Policy = Callable[[Tensor], Any]
 
-_HOLD_EXPONENT = 1.7  # of the power law of holds: below 2, their mean is set by ``max_hold``
+_HOLD_EXPONENT = 1.7  # of the power law of repeat lengths: below 2, their mean depends on ``max_hold``
 
 
 class MaskedPolicy:
-    """A policy that is told which actions are legal, as ``method.policy`` is. Any other gets states alone."""
+    """A policy that is given action masks as well as states, like ``method.policy``. Others are given only states."""
 
     @property
     def spaces(self) -> Spaces | None:
@@ -44,7 +44,7 @@ class MaskedPolicy:
         raise NotImplementedError
 
     def choose(self, state: np.ndarray, action_mask: np.ndarray | None = None) -> Action | None:
-        """The action at one flat state, without the cost of a batch, or None to be called on a batch instead."""
+        """An optional fast path for one flat state. Returning None makes the caller use ``__call__`` instead."""
         return None
 
 
@@ -65,7 +65,7 @@ def query(policy: Policy, state: Tensor, n_actions: int, mask: Tensor | None = N
 
 
 def query_vectors(policy: Policy, state: Tensor, actions: ActionSpace) -> Tensor:
-    """Call a policy of real vectors, and return its checked ``(n, m)`` answer, clipped to the bounds."""
+    """Call a policy of continuous actions, and return its checked ``(n, m)`` answer, clipped to the bounds."""
     low, high = (side.to(state.device) for side in actions.bounds)
     answer = _call(policy, state, None)
     answer = answer.flatten(1) if answer.ndim > 2 else answer
@@ -84,13 +84,13 @@ def _call(policy: Policy, state: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def action_probabilities(policy: Policy, state: Tensor, n_actions: int, mask: Tensor | None = None) -> Tensor:
-    """The ``(n, n_actions)`` probabilities of either kind of policy. An action that ``mask`` forbids is an error."""
+    """The ``(n, n_actions)`` probabilities of a deterministic or stochastic policy, checked against any ``mask``."""
     answer = query(policy, state, n_actions, mask)
     return answer if answer.ndim == 2 else torch.nn.functional.one_hot(answer, n_actions).double()
 
 
 def importance_ratios(policy: Policy, data: Transitions) -> Tensor:
-    """π(a | s) / μ(a | s) for each transition, where μ is the policy that gathered ``data``."""
+    """π(a | s) / μ(a | s) for each transition, where μ is the behaviour policy of ``data``."""
     if data.action is None or data.action_probability is None or data.spaces.n_actions is None:
         raise ValueError(
             "Evaluating another policy's state values needs data with action and action_probability. "
@@ -101,7 +101,7 @@ def importance_ratios(policy: Policy, data: Transitions) -> Tensor:
 
 
 class UniformPolicy(MaskedPolicy):
-    """Takes each legal one of ``n_actions`` with equal probability."""
+    """The uniformly random policy over the legal actions."""
 
     def __init__(self, n_actions: int) -> None:
         self.n_actions = n_actions
@@ -115,9 +115,9 @@ class Exploration(Serializable):
     """Temporally extended ε-greedy exploration (Dabney, Ostrovski & Barreto, 2021).
 
     Args:
-        epsilon: The chance, at each step, of taking a random legal action.
-        max_hold: The longest that a random action is held. Holds follow a power law, so most are short but a few
-            carry the agent far. 1 gives plain ε-greedy. A hold ends where its action is illegal.
+        epsilon: The probability, at each step, of taking a random legal action.
+        max_hold: The maximum number of steps for which a random action is repeated. The number follows a power law, so
+            most repeats are short and a few are long. 1 gives plain ε-greedy. A repeat ends if the action is illegal.
     """
 
     def __init__(self, epsilon: float = 0.05, *, max_hold: int = 1) -> None:

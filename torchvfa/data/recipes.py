@@ -1,4 +1,4 @@
-"""Making an environment again, with its arguments and wrappers, from a live one or from a file's record of it."""
+"""Rebuilding an environment with its arguments and wrappers, from a live instance or from a checkpoint's record."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from torchvfa.data.normalizers import Normalizers, Statistics, wrappers_of
 from torchvfa.data.records import Record, Unsaved, describe_arguments, rebuild_arguments
 
 _LIMIT, _NO_LIMIT = "max_episode_steps", -1  # as `gymnasium.make` takes them
-# What does not change the task. A copy must not open a window or write a video.
+# Arguments and wrappers that do not change the task, and are left out. A copy must not open a window or write a video.
 _INCIDENTAL_ARGUMENTS = {"render_mode", "num_envs", "vectorization_mode", "vector_kwargs", "wrappers"}
 _CHECKS = {"OrderEnforcing", "PassiveEnvChecker"}
 _RECORDERS = {"DictInfoToList", "Monitor", "RecordEpisodeStatistics", "RecordVideo"}
@@ -32,7 +32,7 @@ class Wrapping(NamedTuple):
 
     @property
     def obstacle(self) -> str | None:
-        """What keeps it from being applied, if anything."""
+        """Why the wrapper cannot be rebuilt, or None if it can."""
         if self.cls is None or self.kwargs is None:
             return f"its wrapper {self.name} cannot be rebuilt"
         return _unsaved_argument(self.name, self.kwargs)
@@ -40,14 +40,14 @@ class Wrapping(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """A factory of single environments, which knows what it makes.
+    """A description of a single environment. Calling it makes the environment.
 
     Attributes:
         id: The id, which may be ``module:Name-v0``, or None for an environment that was not made from one.
         kwargs: The arguments of ``gymnasium.make`` that differ from the registered ones.
-        wrappers: Those around what ``gymnasium.make`` gives, the innermost first.
-        statistics: What its normalising wrappers start with.
-        spec: For an id that is not registered, what to make it from.
+        wrappers: The wrappers around what ``gymnasium.make`` gives, the innermost first.
+        statistics: The initial statistics of its normalising wrappers.
+        spec: The spec to make it from, if its id is not registered.
     """
 
     id: str | None
@@ -63,7 +63,7 @@ class EnvRecipe:
             return _recipe_of_vector(env)
         spec = env.unwrapped.spec
         layers = list(wrappers_of(env))
-        # `gymnasium.make` adds its checks first. Wrappers inside those are the work of the entry point.
+        # `gymnasium.make` adds its checks first. Wrappers inside those were added by the entry point.
         checks = [i for i, one in enumerate(layers) if type(one).__name__ in _CHECKS]
         added = [_wrapping(one) for one in reversed(layers[: max(checks, default=len(layers))])]
         added = [one for one in added if one.name not in _INCIDENTAL_WRAPPERS]
@@ -72,14 +72,14 @@ class EnvRecipe:
             return cls(None, wrappers=tuple(added))
         registered = gym.registry.get(spec.id, spec)
         names = [one.name for one in registered.additional_wrappers]
-        if [one.name for one in added[: len(names)]] != names:  # it was taken out of its own wrappers
+        if [one.name for one in added[: len(names)]] != names:  # it was unwrapped
             return cls(None, wrappers=tuple(added))
         kwargs = _changed_arguments(spec.kwargs | (limit or {_LIMIT: _NO_LIMIT}), registered)
         return cls(spec.id, kwargs, tuple(added[len(names) :]), spec=None if spec.id in gym.registry else spec)
 
     @classmethod
     def from_record(cls, env_id: str | None, record: Record) -> Self:
-        """Read `as_record`. The only wrappers that it looks up are Gymnasium's and this library's."""
+        """The inverse of `as_record`. Only Gymnasium's and this library's wrappers are looked up by name."""
         added = (
             Wrapping(name, _trusted(name) if standard else None, rebuild_arguments(kwargs))
             for name, standard, kwargs in record["wrappers"]
@@ -87,7 +87,7 @@ class EnvRecipe:
         return cls(env_id, rebuild_arguments(record["kwargs"]), tuple(added), record["statistics"])
 
     def as_record(self) -> Record:
-        """All but the id, as plain data."""
+        """Everything except the id, as plain data."""
         added = [
             (name, cls is not None and cls is _trusted(name), describe_arguments(kwargs or {}))
             for name, cls, kwargs in self.wrappers
@@ -96,7 +96,7 @@ class EnvRecipe:
 
     @property
     def obstacle(self) -> str | None:
-        """What keeps the environment from being made, if anything."""
+        """Why the environment cannot be made, or None if it can."""
         if self.id is None:
             return "it was not made from an id"
         obstacles = [_unsaved_argument(self.id, self.kwargs), *(one.obstacle for one in self.wrappers)]
@@ -120,7 +120,7 @@ class EnvRecipe:
 
     @property
     def task(self) -> tuple[Any, ...]:
-        """What is equal between recipes of the same environment, as far as a record can tell."""
+        """A key that is equal for two recipes of the same environment, as far as their records show."""
         registered = gym.registry.get(bare_id(self.id) or "")
         kwargs = _changed_arguments(self.kwargs, registered) if registered else self.kwargs
         return bare_id(self.id), describe_arguments(kwargs), self.as_record()["wrappers"]
@@ -155,7 +155,7 @@ def _recipe_of_vector(env: VectorEnv) -> EnvRecipe:
 
 
 def _wrapping(wrapper: Any) -> Wrapping:
-    """How to put a wrapper, or a vector wrapper's twin, around a single environment."""
+    """How to apply a wrapper, or the equivalent of a vector wrapper, to a single environment."""
     cls: Any = type(wrapper)
     name = cls.__name__
     if isinstance(wrapper, VectorWrapper):
@@ -169,7 +169,7 @@ def _wrapping(wrapper: Any) -> Wrapping:
 
 
 def _trusted(name: str) -> Any:
-    """The wrapper class of that name, if it is one that a file may ask for."""
+    """The wrapper class of that name, if it is one that may be built from a file."""
     if name in _OWN_WRAPPERS:
         return load_env_creator(_OWN_WRAPPERS[name])
     found = None if name in _INCIDENTAL_WRAPPERS else vars(wrappers).get(name)

@@ -51,20 +51,20 @@ def rebuild_space(record: Any) -> Any:
 
 
 def show_space(record: Record) -> str:
-    """A record in the words of an error message."""
+    """A space's record as text, for an error message."""
     text = " ".join(str(rebuild_space(record)).split())
     return text + (f" on a grid of {record['points']} points" if "points" in record else "")
 
 
 @dataclass(frozen=True)
 class Unsaved:
-    """Stands for an argument that a file could not hold, such as a function."""
+    """A placeholder for an argument that a file could not hold, such as a function."""
 
     kind: str
 
 
 def describe_arguments(kwargs: dict[str, Any]) -> Record:
-    """The record of keyword arguments, which compares with ``==``. Of one that is not plain, it keeps the type."""
+    """Keyword arguments as plain data that ``==`` can compare. One that cannot be saved becomes its type's name."""
     record = {}
     for key, value in kwargs.items():
         try:

@@ -20,11 +20,14 @@ _DTYPES = {
     "action_mask": torch.bool,
     "next_action_mask": torch.bool,
 }
-_STRETCH = 100  # transitions: far longer than a trace, so that few are cut short
+_STRETCH = 100  # transitions: much longer than an eligibility trace, so that few traces are cut
 
 
 class ReplayBuffer(FittedModule):
-    """Transitions in their order, kept in buffers so that they are saved with a method. An absent column is empty."""
+    """A replay buffer that keeps transitions in order, as module buffers, so that they are saved with the method.
+
+    A column that the data lack is an empty tensor.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,19 +50,19 @@ class ReplayBuffer(FittedModule):
         return Transitions.cat([self.read(data.spaces), new]) if len(self) else new
 
     def add(self, data: Transitions, *, limit: int, generator: torch.Generator, keep: float = 1.0) -> None:
-        """Append a share ``keep`` of ``data``, and stay within ``limit`` transitions by dropping random stretches."""
+        """Append a fraction ``keep`` of ``data``, and drop random runs of transitions to stay within ``limit``."""
         rows = self.joined(_thinned(data, math.ceil(keep * len(data)), generator))
         self.write(_thinned(rows, limit, generator))
 
     def write(self, data: Transitions | None) -> None:
-        """Replace the transitions by some of those from `joined`, or by none."""
+        """Replace the contents with a subset of what `joined` returned, or clear them if ``data`` is None."""
         columns = {} if data is None else data.columns()
         for name in _DTYPES:
             setattr(self, name, columns[name].clone() if name in columns else self.get_buffer(name).new_empty(0))
 
 
 def random_stretches(n: int, size: int, generator: torch.Generator, length: int = _STRETCH) -> Tensor:
-    """The sorted indices of ``size`` of ``n`` transitions, drawn without replacement in stretches of ``length``."""
+    """The sorted indices of ``size`` of ``n`` transitions, drawn without replacement in runs of ``length``."""
     order = torch.randperm(math.ceil(n / length), generator=generator)
     rows = (order[:, None] * length + torch.arange(length)).flatten()
     return rows[rows < n][:size].sort().values

@@ -27,11 +27,11 @@ def shuffled(count: int, generator: torch.Generator, device: torch.device) -> Te
 def reservoir_sample(
     batches: Iterable[Rows], size: int, generator: torch.Generator, join: Callable[[list[Rows]], Rows]
 ) -> tuple[Rows, int]:
-    """Up to ``size`` rows, drawn uniformly in one pass and kept in their order, and the number of rows in all.
+    """Up to ``size`` rows, drawn uniformly in one pass and kept in order, and the total number of rows.
 
     Args:
         batches: At least one batch of any kind of rows.
-        join: Makes one batch of several, such as `Transitions.cat`.
+        join: A function that concatenates batches, such as `Transitions.cat`.
     """
     parts: list[Rows] = []
     keys: list[Tensor] = []
@@ -56,9 +56,9 @@ def reservoir_sample(
 
 
 def spread_rows(n: int, size: int, device: torch.device) -> Tensor | slice:
-    """At most ``size`` of ``n`` row indices, spread over all of them without a period.
+    """At most ``size`` of ``n`` row indices, spread evenly but not periodically.
 
-    Unlike a random sample it needs no seed, and leaves no stretch of the data out.
+    Unlike a random sample, this needs no seed and leaves no large gap.
     """
     if n <= size:
         return slice(None)

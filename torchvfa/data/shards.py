@@ -68,8 +68,8 @@ class MinariBatches(IterableDataset[Transitions]):
 
     Args:
         dataset: A ``MinariDataset``, or the id of a local one.
-        rows: About how many rows a batch holds.
-        grid_points: For Box actions, the number of values that each coordinate is rounded to.
+        rows: The approximate number of transitions in a batch.
+        grid_points: For Box actions, the number of grid values per dimension.
     """
 
     def __init__(self, dataset: Any, *, rows: int = 65_536, grid_points: int | None = None) -> None:

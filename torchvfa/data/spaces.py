@@ -18,15 +18,17 @@ from torchvfa.inputs import as_states, as_tensor
 
 @dataclass(frozen=True)
 class Spaces:
-    """What states and actions mean.
+    """A description of a task's states and actions.
+
+    A *state* is an observation flattened into a vector of state variables.
 
     Attributes:
-        state_size: The length ``d`` of a flat state.
-        n_actions: The number of action indices, or None for real vectors and for data without actions.
-        observation_space, action_space: Descriptions of the Gymnasium spaces, or None if inferred from arrays.
+        state_size: The number ``d`` of state variables.
+        n_actions: The number of action indices, or None for continuous actions and for data without actions.
+        observation_space, action_space: Records of the Gymnasium spaces, or None if the data came as arrays.
         action_labels: What each action index stands for, as text or a number, or None.
-        state_names: A name for each coordinate, or None. Frames and dicts are then matched by name.
-        categories: The values of each column of text. Each value is a coordinate, named ``column=value``.
+        state_names: A name for each state variable, or None. Data frames and dicts are then matched by name.
+        categories: The values of each categorical column. Each value is a one-hot variable, named ``column=value``.
         masked: Whether any data came with action masks.
     """
 
@@ -47,10 +49,11 @@ class Spaces:
 
     @classmethod
     def from_gymnasium(cls, observations: gym.Space, actions: gym.Space, *, grid_points: GridPoints = None) -> Self:
-        """Record two spaces.
+        """Describe an observation space and an action space.
 
-        Real Box actions become a grid of ``grid_points`` values a coordinate: by default 5, or 3, or none where that
-        would exceed 128 actions. With 0 they stay real vectors. Whole-number ones take all of their values.
+        A Box of float actions becomes a grid with ``grid_points`` values per dimension. The default is 5, or 3 if that
+        would exceed 128 actions, or no grid if 3 would too. With 0 the actions stay continuous. A Box of integers keeps
+        all of its values by default.
         """
         observation_space = describe_space(observations)
         n_actions, action_space = number_actions(actions, grid_points)
@@ -82,7 +85,7 @@ class Spaces:
         if self == other:
             return self
         if self.state_size != other.state_size:
-            raise ValueError(f"Expected states with {self.state_size} coordinates, got {other.state_size}.")
+            raise ValueError(f"Expected states with {self.state_size} variables, got {other.state_size}.")
         for name in ("observation_space", "action_space"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if mine and theirs and mine != theirs:
@@ -125,7 +128,7 @@ class Spaces:
         return state
 
     def as_states(self, state: Any) -> Tensor:
-        """Whatever a user passed as flat states, as a checked ``(..., d)`` float64 tensor."""
+        """Convert flat states, a data frame or one Dict observation to a checked ``(..., d)`` float64 tensor."""
         if isinstance(state, Mapping) and isinstance(self._nested, gym.Dict):
             state = self.encode(state)
         states = as_tensor("state", self._by_name(state) if self.state_names else state, dtype=torch.float64)
@@ -143,7 +146,7 @@ class Spaces:
 
     @property
     def action_grid(self) -> np.ndarray | None:
-        """The action of each index, ``(n_actions, *shape)``, or None for Discrete actions and real vectors."""
+        """The action of each index, ``(n_actions, *shape)``, or None for Discrete and continuous actions."""
         return self.actions.grid
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Cutting transitions into segments that can be held out or resampled as if they were independent."""
+"""Splitting transitions into nearly independent trajectory segments, for cross-validation and the bootstrap."""
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ _PIECES = 50  # enough segments for a bootstrap
 
 
 def segments(data: Transitions) -> Tensor:
-    """Each transition's segment, numbered from 0: its episode, or with fewer than ten of those a stretch of it.
+    """The number of each transition's segment, from 0.
 
-    A stretch is at most a fiftieth of the data, and a transition that joins no other is one by itself. Single
-    transitions of a trajectory would not do: their neighbours are so alike that memorising them passes for learning.
+    With ten episodes or more, each episode is a segment. Otherwise trajectories are cut into pieces of at most a
+    fiftieth of the data, and a transition that belongs to no trajectory is a segment by itself. Splitting by single
+    transitions would hide overfitting, because consecutive transitions are so alike.
     """
     if data.episode is not None:
         ids, numbers = data.episode.unique(return_inverse=True)
@@ -33,7 +34,7 @@ def assign_folds(segment: Tensor, n_folds: int, generator: torch.Generator) -> T
 
 
 def hold_out(data: Transitions, share: float, generator: torch.Generator) -> Tensor:
-    """A random mask over about ``share`` of the `segments`. Given two or more, it holds out neither all nor none."""
+    """A mask that holds out about ``share`` of the `segments`. If there are two or more, neither side is empty."""
     share, segment = check_number("share", share, 0, 1, strict=True), segments(data)
     count = int(segment.max()) + 1
     return assign_folds(segment, count, generator) < min(max(round(share * count), 1), count - 1)

@@ -1,4 +1,4 @@
-"""Sets of ``(n, d)`` states: their scale, and which of them are the same."""
+"""Statistics of ``(n, d)`` states: their robust scale, their outliers, and their duplicates."""
 
 import math
 from typing import NamedTuple
@@ -6,20 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_TAIL = 20  # one value in this many, at each end, may be a glitch
-_SUSPECT = 4.0  # in standard deviations. Glitches that supply most of the variance lie further out than this
+_TAIL = 20  # one value in this many, at each end, may be an outlier
+_SUSPECT = 4.0  # in standard deviations. Outliers that supply most of the variance lie further out than this
 _QUANTILE_ROWS = 1024  # enough to place the 5% quantile within 1.5 percentiles
 
 
 class Scaling(NamedTuple):
-    """The location and spread of each coordinate, from which every method takes its units of measure.
+    """The robust centre and spread of each state variable, with which methods standardise states.
 
-    These are the mean and the standard deviation, after values outside the `fences` are moved to them. On ordinary
-    data that changes nothing, and no outlier or long tail can set the scale.
+    These are the mean and the standard deviation after clipping values to the `fences`. Clipping changes nothing on
+    well-behaved data, and keeps an outlier or a heavy tail from setting the scale.
 
     Attributes:
-        center, spread: ``(d,)``. A coordinate that never varies has its value as the centre, and a spread of 1.
-        varies: ``(d,)`` flags.
+        center, spread: ``(d,)``. A constant variable has its value as the centre, and a spread of 1.
+        varies: ``(d,)``, true for the variables that are not constant.
     """
 
     center: Tensor
@@ -40,7 +40,7 @@ class Scaling(NamedTuple):
         return cls(center.where(varies, low), spread.where(varies, 1), varies)
 
     def standardize(self, state: Tensor) -> Tensor:
-        """``state`` in spreads from the centre."""
+        """(state − center) / spread."""
         return (state - self.center) / self.spread
 
 
@@ -48,7 +48,7 @@ def fences(state: Tensor) -> tuple[Tensor, Tensor]:
     """The ``(d,)`` limits beyond which a value is an outlier: the range of the middle 90%, widened threefold.
 
     For normal data that is 4.9 standard deviations. Ties with the median do not count towards the 90%, so a flag or
-    a coordinate that is mostly zero is judged by its other values. With too few of those, the limits are infinite.
+    a variable that is mostly zero is judged by its other values. With too few of those, the limits are infinite.
     """
     sample = quantile_sample(state)
     median = sample.median(0).values
@@ -61,25 +61,25 @@ def fences(state: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def is_outlier(state: Tensor) -> Tensor:
-    """``(n,)``: whether any coordinate of each state lies outside the `fences`."""
+    """``(n,)``: whether any variable of each state lies outside the `fences`."""
     return (state != state.clamp(*fences(state))).any(1)
 
 
 def usual_range(state: Tensor) -> Tensor:
-    """``(2, d)``: the least and greatest values of each coordinate that lie within the `fences`."""
+    """``(2, d)``: the least and greatest values of each variable that lie within the `fences`."""
     inside = state == state.clamp(*fences(state))
     return torch.stack([state.where(inside, math.inf).amin(0), state.where(inside, -math.inf).amax(0)])
 
 
 def quantile_sample(state: Tensor) -> Tensor:
-    """Enough of the states to read quantiles from, the same ones each time."""
+    """A deterministic subsample of the states that is large enough to estimate quantiles."""
     if len(state) <= _QUANTILE_ROWS:
         return state
     return state[torch.randint(len(state), (_QUANTILE_ROWS,), generator=torch.Generator().manual_seed(0), device="cpu")]
 
 
 def inverse_spreads(state: Tensor) -> Tensor:
-    """``(d,)``: one over each coordinate's spread, and zero for a constant coordinate."""
+    """``(d,)``: the reciprocal of each variable's spread, and zero for a constant variable."""
     scaling = Scaling.of(state)
     return scaling.varies / scaling.spread
 
@@ -95,7 +95,7 @@ def row_hashes(state: Tensor) -> Tensor:
 
 
 def distinct_rows(state: Tensor) -> tuple[Tensor, Tensor]:
-    """The first row of each distinct state, in order, and each row's number among those."""
+    """The index of each distinct state's first occurrence, in order, and each row's position in that list."""
     hashes, group = row_hashes(state).unique(return_inverse=True)
     rows = torch.arange(len(state), device=state.device)
     first, order = torch.zeros_like(hashes).scatter_reduce_(0, group, rows, "amin", include_self=False).sort()
@@ -110,10 +110,11 @@ def find_rows(state: Tensor, table: Tensor) -> Tensor:
 
 
 def stack_states(state: Tensor, next_state: Tensor, continues: Tensor, needed: Tensor) -> tuple[Tensor, Tensor]:
-    """The states, followed by the successors that the next transition does not start from, and each successor's index.
+    """Stack states and next states without repeats, so that a function of states is evaluated once for both.
 
-    A function of states can then be evaluated once for both. A successor that is not ``needed`` is left out, and gets
-    the index of its own state.
+    Returns:
+        The states, followed by the next states that do not start the following transition; and the index of each next
+        state in that stack. A next state that is not ``needed`` is left out, and gets the index of its own state.
     """
     rows, extra = torch.arange(len(state), device=state.device), needed & ~continues
     return torch.cat([state, next_state[extra]]), torch.where(extra, len(state) - 1 + extra.cumsum(0), rows + continues)

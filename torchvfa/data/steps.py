@@ -1,4 +1,4 @@
-"""Putting the rows of a table in order, and pairing each with the next of its episode."""
+"""Turning a table's rows into transitions: sorting them, and pairing each with the next row of its episode."""
 
 import warnings
 from collections.abc import Callable
@@ -8,21 +8,21 @@ import numpy as np
 
 from torchvfa.data.cells import Column
 
-_REGULAR = 0.95  # the share of equal time steps from which a step twice as long means that a row is missing
+_REGULAR = 0.95  # if this fraction of time steps are equal, one that is twice as long means that a row is missing
 
 
 class Steps:
-    """The transitions that a table's rows make, and the reasons why other rows make none.
+    """The transitions in a table, and an account of the rows that were left out.
 
     Args:
         state, action, reward: ``(rows, d)``, ``(rows, m)`` and ``(rows,)``, with NaN for a missing cell.
         filled: The rows that are not empty.
-        place: From a row's index to where the user finds it.
+        place: A function from a row's index to its location for a message, such as a line number.
         episode, time, terminated, truncated: Those columns, if the table has them.
 
     Attributes:
         rows: The row that each transition starts from.
-        columns: The arguments of `Transitions`, but for the actions.
+        columns: The arguments of `Transitions`, except for the actions.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Steps:
     def _without_repeats(
         self, order: np.ndarray, time: Column, keys: list[np.ndarray], contents: list[np.ndarray]
     ) -> np.ndarray:
-        """``order``, less the rows that repeat the one before. Two different rows at one time are an error."""
+        """``order`` without duplicate rows. Two different rows of one episode with the same time are an error."""
         tied = np.flatnonzero(np.logical_and.reduce([np.diff(key[order]) == 0 for key in keys])) + 1
         earlier, later = (np.column_stack([part[order[rows]] for part in contents]) for rows in (tied - 1, tied))
         if (differ := tied[((earlier != later) & ~(np.isnan(earlier) & np.isnan(later))).any(1)]).size:
@@ -122,7 +122,7 @@ def _flags(column: Column | None, filled: np.ndarray) -> np.ndarray:
 
 
 def _gaps(clock: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """The rows after which one is missing, if the rows come at regular times."""
+    """Flags for the rows after which one is missing, if the rows come at regular times."""
     steps = np.diff(clock, append=clock[-1:])
     if last.all():
         return ~last

@@ -1,4 +1,4 @@
-"""A batch of transitions: the one form in which data reaches a method."""
+"""A batch of transitions: the form in which every method takes its data."""
 
 import dataclasses
 import functools
@@ -48,23 +48,23 @@ _RECURRING = 0.8  # continuous tasks repeat states too, at a wall or a fixed sta
 
 
 class Transitions:
-    """``n`` steps of experience, a row each. Arguments may be tensors, arrays, lists or data frames.
+    """A batch of ``n`` transitions, stored as columns. Arguments may be tensors, arrays, lists or data frames.
 
     Args:
-        state, next_state: ``(n, d)``, or ``(n,)`` for one coordinate. The columns of data frames are matched by name.
+        state, next_state: ``(n, d)``, or ``(n,)`` for one variable. The columns of data frames are matched by name.
         reward: ``(n,)``.
-        terminated: Where the task ended, so that nothing is bootstrapped from ``next_state``.
-        action: Indices from 0.
-        truncated: Where the episode was cut short, by a time limit for instance. Values bootstrap through it.
-        episode: An id for each row's episode. Hold-outs, bootstraps and start states use it.
-        action_probability: The probability with which each action was taken.
-        action_vector: ``(n, m)``, each Box action as it was taken. ``action`` is then its nearest point of the grid.
-        action_mask, next_action_mask: ``(n, n_actions)``, true at the actions that are legal in each state and in each
-            successor. Given one, the other is looked up by state.
-        spaces: What the states and actions mean. By default it is inferred from the arrays.
+        terminated: True where ``next_state`` is terminal, so that its value is zero.
+        action: Action indices, from 0.
+        truncated: True where the episode was cut short, as by a time limit. ``next_state``'s value is still used.
+        episode: Each transition's episode id, for cross-validation, bootstrap resampling and finding start states.
+        action_probability: The behaviour policy's probability of each action.
+        action_vector: ``(n, m)``, each Box action as it was taken. ``action`` is then the nearest grid point.
+        action_mask, next_action_mask: ``(n, n_actions)``, true at the legal actions of each state and next state. If
+            only one is given, the other is looked up by state.
+        spaces: A description of the states and actions. By default it is inferred from the arrays.
 
     Attributes:
-        origin: For data read from a table, how many transitions its rows made, and which rows were left out.
+        origin: For data read from a table, a sentence on how many transitions it gave, and which rows were left out.
     """
 
     origin: str | None = None
@@ -93,7 +93,7 @@ class Transitions:
         self.state = as_matrix("state", _flat("state", state), columns=spaces.state_size if spaces else None)
         (n, d), device = self.state.shape, self.state.device
         self.next_state = as_matrix("next_state", _flat("next_state", next_state), rows=n, columns=d, device=device)
-        if self.state.dtype != self.next_state.dtype:  # one rounding for both, or equal states would differ
+        if self.state.dtype != self.next_state.dtype:  # round both alike, or equal states would differ
             self.state, self.next_state = _as_if_float32(self.state), _as_if_float32(self.next_state)
         self.next_state = _rejoined(self.state, self.next_state)
         column: dict[str, Any] = {"length": n, "device": device}
@@ -123,7 +123,7 @@ class Transitions:
         self._complete_masks()
 
     def _complete_masks(self) -> None:
-        """Work out whichever mask is missing from the other, and check both."""
+        """Derive whichever mask is missing from the other, and check both."""
         if self.action_mask is None and self.next_action_mask is None:
             return
         self.spaces = _masked(self.spaces)
@@ -149,15 +149,15 @@ class Transitions:
         return len(self.reward)
 
     def __repr__(self) -> str:
-        return f"Transitions({len(self)} rows, {self.spaces.state_size} coordinates, {self.spaces.n_actions} actions)"
+        return f"Transitions({len(self)} rows, {self.spaces.state_size} variables, {self.spaces.n_actions} actions)"
 
     def __getitem__(self, rows: Any) -> Self:
-        """Select rows by an index, a slice, indices or a mask."""
+        """Select transitions by an index, a slice, a list of indices or a boolean mask."""
         rows = [rows] if isinstance(rows, int) else rows
         return self._map(lambda column: column[rows])
 
     def to(self, device: torch.device | str) -> Self:
-        """The same rows on ``device``."""
+        """The same transitions on ``device``."""
         return self._map(lambda column: column.to(device))
 
     def columns(self) -> dict[str, Tensor]:
@@ -165,12 +165,12 @@ class Transitions:
         return {name: getattr(self, name) for name in _COLUMNS if getattr(self, name) is not None}
 
     def discount(self, gamma: float) -> Tensor:
-        """``gamma`` for each row, and zero where the episode terminated."""
+        """``gamma`` for each transition, and zero where the episode terminated."""
         return (~self.terminated).double() * gamma
 
     @property
     def continues(self) -> Tensor:
-        """Whether each row's trajectory goes on in the next row. Traces and returns stop where it does not."""
+        """Whether the following transition continues each one's trajectory. Traces and returns are cut where not."""
         joined = ~(self.terminated | self.truncated)
         joined[-1:] = False
         joined[:-1] &= (self.next_state[:-1] == self.state[1:]).all(1)
@@ -180,22 +180,22 @@ class Transitions:
 
     @property
     def next_legal(self) -> Tensor | None:
-        """``next_action_mask`` as a maximum or a policy needs it: all true at terminal states, which may have none."""
+        """``next_action_mask``, but all true at terminal states, so that a maximum over actions is always defined."""
         return None if self.next_action_mask is None else self.next_action_mask | self.terminated[:, None]
 
     def tail(self) -> Tensor:
-        """Where the last transition's trajectory would go on: its successor, and then any episode id."""
+        """The last transition's next state, followed by its episode id if it has one. See `resumes`."""
         ids = [] if self.episode is None else [self.episode[-1:].double()]
         return torch.cat([self.next_state[-1].double(), *ids])
 
     def resumes(self, tail: Tensor) -> bool:
-        """Whether the first transition goes on from an earlier batch's `tail`, so that a trace may carry over."""
+        """Whether the first transition continues from an earlier batch's `tail`, so that a trace may carry over."""
         state, episode = tail.tensor_split([self.state.shape[1]])
         same_episode = self.episode is None or bool((episode == self.episode[0]).all())
         return same_episode and torch.equal(state, self.state[0].double())
 
     def is_tabular(self) -> bool:
-        """Whether the states come from a finite set: by declaration, or because most successors are left twice."""
+        """Whether the state space looks finite: it is Discrete, or most next states occur twice or more as states."""
         if self.spaces.one_hot:
             return True
         first, number = distinct_rows(torch.cat([self.state, self.next_state]))
@@ -205,11 +205,11 @@ class Transitions:
         return bool(recurring.double().mean() > _RECURRING)
 
     def with_reward(self, reward: Tensor) -> Self:
-        """The same transitions with other ``(n,)`` rewards."""
-        return self.unchecked(self.columns() | {"reward": reward}, self.spaces)
+        """The same transitions with different ``(n,)`` rewards."""
+        return self.unchecked(self.columns() | {"reward": reward.double()}, self.spaces)
 
     def matched(self, spaces: Spaces | None) -> Self:
-        """The same transitions, with named coordinates and labelled actions numbered as ``spaces`` number them."""
+        """The same transitions, with named variables and labelled actions reordered to match ``spaces``."""
         if spaces is None or spaces is self.spaces:
             return self
         columns, matched = match_actions(*match_states(self.columns(), self.spaces, spaces), spaces)
@@ -217,9 +217,10 @@ class Transitions:
 
     @classmethod
     def cat(cls, batches: Iterable["Transitions"], *, renumber: bool = True) -> Self:
-        """Join batches, keeping the optional columns that all of them have. One without masks allows every action.
+        """Concatenate batches, keeping the optional columns that all of them have.
 
-        Episodes of different batches get different ids, unless ``renumber`` is off.
+        If only some have action masks, the others allow every action. Episodes from different batches get different
+        ids, unless ``renumber`` is false.
         """
         parts = list(batches)
         if not parts:
@@ -260,7 +261,7 @@ class Transitions:
             keys: For ``.npz``, the key of each column that has an unusual one, as in ``{"next_state": "obs2"}``.
                 None says that the file lacks that column.
             action_space: For ``.npz``, the Gymnasium space of actions that are not indices from 0.
-            grid_points: For Box actions, the number of values that each coordinate is rounded to.
+            grid_points: For Box actions, the number of grid values per dimension.
             columns: For a table, the arguments of `from_frame`. For ``.npz``, further ``keys``.
         """
         path = Path(path).expanduser()
@@ -291,22 +292,22 @@ class Transitions:
         decimal: str | None = None,
         grid_points: GridPoints = None,
     ) -> Self:
-        """Read a pandas or Polars frame with a row for each step. A row's successor is the next of its episode.
+        """Read a pandas or Polars frame with one row per step. Consecutive rows of an episode make a transition.
 
-        An episode's last row supplies only a successor, unless it is terminal. A row with a missing cell is left out,
+        An episode's last row supplies only a next state, unless it is terminal. A row with a missing cell is left out,
         with a warning. `origin` accounts for every row.
 
         Args:
             frame: The table. The other arguments name its columns.
-            state: Numbers, booleans, or categories, of which each value becomes a coordinate.
+            state: Numbers, booleans, or categories, which are one-hot encoded.
             action: Text, booleans or numbers, which ``act`` gives back. Over 100 distinct numbers make a Box.
-            reward: What that action earned.
+            reward: The reward for that row's action.
             episode: Any ids. Episodes may be interleaved.
             time: Numbers or dates that order an episode's rows. By default they are in order.
             terminated: True where the task ended with that row.
             truncated: True in the last row before the episode was cut short.
             decimal: "." or ",", for numbers in text such as 1,234 that could be read with either.
-            grid_points: For Box actions, the number of values that each coordinate is rounded to.
+            grid_points: For Box actions, the number of grid values per dimension.
         """
         layout = Layout(state, action, reward, episode, time, terminated, truncated, decimal, grid_points)
         return cls._from_table(layout, table_files.read_frame(frame, layout.names))
@@ -320,7 +321,7 @@ class Transitions:
 
     @classmethod
     def from_minari(cls, dataset: Any, *, grid_points: GridPoints = None) -> Self:
-        """Read a Minari dataset. Box actions are numbered on a grid of ``grid_points`` values a coordinate."""
+        """Read a Minari dataset. Box actions are rounded to a grid of ``grid_points`` values per dimension."""
         return cls(**files.read_minari(dataset, grid_points=grid_points))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
@@ -351,7 +352,7 @@ def _as_if_float32(state: Tensor) -> Tensor:
 
 
 def _rejoined(state: Tensor, next_state: Tensor) -> Tensor:
-    """``next_state``, made equal to the following state where they differ only as one side went through float32."""
+    """``next_state``, set to the following state wherever the two differ only by rounding to float32."""
     if state.dtype == torch.float32 or sum(bool((side == side.float()).all()) for side in (state, next_state)) != 1:
         return next_state
     ends, starts = next_state[:-1], state[1:]
@@ -365,10 +366,10 @@ class Batches:
     Args:
         data: What the user passed to ``fit``.
         prepare: Called on each batch in each pass; returns the batch to use.
-        communicator: The ranks that all see these data. A method that can then divides its work among them.
+        communicator: The ranks that all see these data. Methods that support it divide their work among them.
 
     Attributes:
-        in_memory: Whether the batches are held, in a fixed order, rather than read or made in each pass.
+        in_memory: Whether the batches are in a list, as opposed to being read or generated in each pass.
     """
 
     def __init__(
@@ -402,7 +403,7 @@ class Batches:
             raise ValueError("data must hold at least one row, got none.")
 
     def whole(self) -> Transitions:
-        """All rows in one batch, for methods that cannot stream."""
+        """All transitions in one batch, for methods that cannot stream."""
         parts, rows = [], 0
         for batch in self:
             rows += len(batch)

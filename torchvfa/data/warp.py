@@ -1,4 +1,4 @@
-"""Evening out coordinates that no single unit of length can serve."""
+"""A log-like transform for state variables that span orders of magnitude, or have extreme outliers."""
 
 import math
 from typing import Any
@@ -9,22 +9,22 @@ from torch import Tensor
 from torchvfa.data.states import Scaling, quantile_sample
 from torchvfa.serialization import FittedModule
 
-_MIN_STATES, _MIN_VALUES = 32, 6  # fewer states, or distinct values among them, do not show where they crowd
-_CROWDED = 16.0  # spreads per width of the densest quarter: 1.6 if normal, 3.5 if exponential, 29 for exp(6x)
+_MIN_STATES, _MIN_VALUES = 32, 6  # the fewest states, and distinct values, from which to judge a distribution
+_CROWDED = 16.0  # the spread over the width of the densest quarter: 1.6 if normal, 3.5 if exponential, 29 for exp(6x)
 _EVEN = 5.0  # the same ratio after a warp that has worked. Separate clusters stay far above it
-_GRADED = 3.0  # the densest half over the densest quarter. It is 2 for a narrow peak on a broad floor, which is no tail
-_REMOTE = 100.0  # spreads. From about here on, an outlier takes digits from distances that are found by products
-_OUTLIER_KNEE = 10.0  # spreads. Within two of them, such a warp changes lengths by 2%
+_GRADED = 3.0  # the densest half's width over the densest quarter's. A narrow peak on a flat background has 2
+_REMOTE = 100.0  # in spreads. An outlier beyond this costs precision in distances computed by matrix products
+_OUTLIER_KNEE = 10.0  # in spreads. Within two spreads of the centre, such a warp changes lengths by 2% at most
 
 
 class Warp(FittedModule):
     """s ↦ origin + knee·asinh((s − origin)/knee): linear within a knee of the origin, and logarithmic beyond.
 
-    `of` bends a coordinate whose values span orders of magnitude, such as a price or a count, around the place where
-    they crowd. It bends one with remote outliers just enough to bring those in. Any other stays exactly as it is.
+    `of` warps a variable whose values span orders of magnitude, such as a price or a count, with the origin where they
+    are densest. A variable with extreme outliers is warped just enough to pull those in. Others are left unchanged.
 
     Attributes:
-        origin, knee: ``(d,)``, or empty if nothing is bent. The knee is zero where a coordinate is not.
+        origin, knee: ``(d,)``, or empty if no variable is warped. The knee is zero for a variable that is not warped.
     """
 
     origin: Tensor
@@ -39,8 +39,8 @@ class Warp(FittedModule):
         """The warp for ``(n, d)`` states.
 
         Args:
-            straight: ``(d,)`` flags of coordinates to leave alone, such as periodic ones.
-            tails: Whether to even out crowded coordinates, or only to bring in outliers.
+            straight: ``(d,)`` flags of variables to leave unchanged, such as periodic ones.
+            tails: Whether to warp heavy-tailed variables too, and not only those with outliers.
         """
         warp, state = cls().to(state.device), state.double()
         scaling = Scaling.of(state)
@@ -61,20 +61,20 @@ class Warp(FittedModule):
         return bool(len(self.knee))
 
     def forward(self, state: Tensor) -> Tensor:
-        """The images of ``(..., d)`` states."""
+        """Warp ``(..., d)`` states."""
         if not self.bends:
             return state
         return torch.where(self.knee > 0, self.origin + self.knee * self._offsets(state).asinh(), state)
 
     def unwarp_units(self, centers: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``(k, d)`` centres and widths of units on the warped states, in terms of the states themselves."""
+        """Map the ``(k, d)`` centres and widths of units from the warped space back to the original one."""
         if not self.bends:
             return centers, widths
         offsets = self._offsets(centers)
         return torch.where(self.knee > 0, self.origin + self.knee * offsets.sinh(), centers), widths * offsets.cosh()
 
     def _make_room(self, state: dict[str, Any], prefix: str) -> None:
-        for name in ("origin", "knee"):  # a state_dict that says nothing of a warp has none
+        for name in ("origin", "knee"):  # a state_dict without these keys means no warp
             state.setdefault(prefix + name, self.knee.new_empty(0))
         super()._make_room(state, prefix)
 
@@ -93,7 +93,7 @@ def _crowd(values: Tensor, spread: float) -> tuple[float, float] | None:
 
 
 def _densest(values: Tensor, parts: int) -> tuple[float, float]:
-    """The middle and width of the shortest interval that holds one in ``parts`` of the sorted values."""
+    """The middle and width of the shortest interval that holds 1/``parts`` of the sorted values."""
     count = max(len(values) // parts, 1)
     width, start = (values[count:] - values[:-count]).min(0)
     return float(values[start] + width / 2), float(width)

@@ -18,7 +18,7 @@ class Balance(Domain):
     """``torchvfa/Balance-v0``: the inverted pendulum of Lagoudakis & Parr (2003), who discount it by 0.95.
 
     The observation is (θ, θ̇), with 0 upright; both start within ±0.2. Actions 0, 1 and 2 push the cart with −50, 0
-    and 50 N for 0.1 s. Falling past the horizontal pays −1 and ends the episode; every other step pays 0.
+    and 50 N for 0.1 s. Falling past the horizontal gives a reward of −1 and ends the episode. All other rewards are 0.
 
     Args:
         noise: Each push gets uniform noise of up to this many newtons.

@@ -1,4 +1,4 @@
-"""What the domains share: a state that can be set, and numbered actions."""
+"""The base class of most domains, with a state that can be set and Discrete actions."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 class Domain(gym.Env):
     """An environment whose observation is its whole state, which ``reset(options={"state": ...})`` sets.
 
-    A subclass writes `_start` and `_advance`, and draws its random numbers from ``np_random``.
+    A subclass implements `_start` and `_advance`, and draws its random numbers from ``np_random``.
 
     Args:
         low, high: The bounds of a state.

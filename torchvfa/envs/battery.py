@@ -18,8 +18,8 @@ class Battery(Domain):
 
     The state is (charge, price). Actions 0 to 4 change the charge by −2 to 2, with a loss of 5% each way, and
     `action_masks` forbids those that would overfill or overdraw it. The price has 11 levels from 20 to 80, and moves
-    from level i to j with a chance proportional to exp(−½((j − 5 − 0.8(i − 5))/1.5)²). Episodes start in any state, and
-    never terminate.
+    from level i to j with probability proportional to exp(−½((j − 5 − 0.8(i − 5))/1.5)²). Episodes start in any state,
+    and never terminate.
 
     Attributes:
         states, masks: ``(121, 2)`` and ``(121, 5)``, every state and its legal actions.
@@ -46,7 +46,7 @@ class Battery(Domain):
         return self.masks.numpy()[self._index(self.state.tolist())].copy()
 
     def thresholds(self, buy: float = 44.0, sell: float = 56.0) -> Policy:
-        """The usual heuristic: buy all that fits at a price of ``buy`` or less, and sell from ``sell`` up."""
+        """The usual heuristic: charge at full rate at a price of ``buy`` or less, and sell at ``sell`` or more."""
 
         def policy(state: Tensor) -> Tensor:
             charge, price = state.T
@@ -56,7 +56,7 @@ class Battery(Domain):
         return policy
 
     def value(self, policy: Policy, *, gamma: float = 0.99) -> float:
-        """The exact discounted return of ``policy``, as a mean over the starts."""
+        """The exact discounted return of ``policy``, averaged over the start states."""
         table = action_probabilities(policy, self.states, self.model.n_actions, self.masks)
         return float(self.model.values(table, gamma=gamma).mean())
 

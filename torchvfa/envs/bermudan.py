@@ -21,10 +21,10 @@ class BermudanOption(Domain):
 
     The state is the date, from 0 to ``dates``, and then the prices. Action 0 holds. Action 1 exercises and ends the
     episode, as either action does at the last date. The reward is the payoff discounted to date 0, so use γ = 1.
-    A subclass writes `_intrinsic`.
+    A subclass implements `_intrinsic`.
 
     Args:
-        assets, dates: Their numbers.
+        assets, dates: The number of assets, and of exercise dates after date 0.
         spot, strike: Each asset's price at date 0, and the strike price.
         rate, dividend, volatility: Per year.
         years: The time to the last date.
@@ -56,7 +56,7 @@ class BermudanOption(Domain):
         return np.exp(-self._interest * state[..., 0]) * np.maximum(self._intrinsic(state[..., 1:]), 0)
 
     def paths(self, count: int, *, seed: int = 0) -> Tensor:
-        """``(count, dates + 1, 1 + assets)`` simulated states, held to the last date."""
+        """``(count, dates + 1, 1 + assets)`` states along simulated price paths, with no early exercise."""
         shape = check_count("count", count), self.dates + 1, 1 + self.assets
         check_memory("The paths", 3 * math.prod(shape), "Lower count.")
         rng, paths = np.random.default_rng(seed), np.empty(shape)
@@ -66,7 +66,7 @@ class BermudanOption(Domain):
         return torch.from_numpy(paths)
 
     def transitions(self, paths: Tensor) -> Transitions:
-        """What each action gives at each state of ``paths``: first the paths as they are held, then every exercise."""
+        """The transitions of both actions at each state of ``paths``: first all that hold, then all that exercise."""
         state, payoff = paths.flatten(0, 1), torch.from_numpy(self.payoff(paths)).flatten()
         last = state[:, 0] == self.dates
         return Transitions(
@@ -78,7 +78,7 @@ class BermudanOption(Domain):
         )
 
     def value(self, policy: Policy, paths: Tensor) -> float:
-        """The mean discounted payoff of ``policy`` on ``paths``. Fresh ones give a lower bound on the price."""
+        """The mean discounted payoff of ``policy`` on ``paths``. Unseen paths give a lower bound on the price."""
         payoff = torch.from_numpy(self.payoff(paths))
         value = payoff[:, -1]
         for date in reversed(range(self.dates)):
@@ -88,8 +88,8 @@ class BermudanOption(Domain):
     def longstaff_schwartz(self, paths: Tensor) -> Policy:
         """The usual heuristic (Longstaff & Schwartz, 2001): exercise when that beats a regression of later payoffs.
 
-        Each date has its own regression, over the paths in the money, on the sorted prices, their cubes and their
-        products in pairs.
+        Each date has its own regression, on the paths that are in the money. The regressors are the sorted prices,
+        their pairwise products and their cubes.
         """
         payoff = torch.from_numpy(self.payoff(paths))
         weights = torch.zeros(self.dates + 1, self._regressors(paths[:, 0]).shape[1], dtype=torch.float64)
@@ -102,9 +102,8 @@ class BermudanOption(Domain):
         for date in reversed(range(self.dates)):
             in_the_money = payoff[:, date] > 0
             x = self._regressors(paths[in_the_money, date])
-            weights[date] = ridge_inverse(x.T @ x, torch.full_like(weights[0], 1e-6))(x.T @ value[in_the_money, None])[
-                :, 0
-            ]
+            solve = ridge_inverse(x.T @ x, torch.full_like(weights[0], 1e-6))
+            weights[date] = solve(x.T @ value[in_the_money, None])[:, 0]
             value = payoff[:, date].where(policy(paths[:, date]) == 1, value)
         return policy
 
@@ -149,7 +148,7 @@ class BermudanOption(Domain):
 
 
 class BermudanPut(BermudanOption):
-    """``torchvfa/BermudanPut-v0`` (Longstaff & Schwartz, 2001), worth 4.478. Options replace the paper's terms."""
+    """``torchvfa/BermudanPut-v0`` (Longstaff & Schwartz, 2001), worth 4.478. Arguments override the paper's."""
 
     def __init__(self, **terms: Any) -> None:
         paper = {"dates": 50, "spot": 36, "strike": 40, "rate": 0.06, "dividend": 0, "volatility": 0.2, "years": 1}
@@ -161,9 +160,9 @@ class BermudanPut(BermudanOption):
 
 
 class BermudanMaxCall(BermudanOption):
-    """``torchvfa/BermudanMaxCall-v0`` (Broadie & Glasserman, 1997): a call on the dearest of several assets.
+    """``torchvfa/BermudanMaxCall-v0`` (Broadie & Glasserman, 1997): a call on the maximum of several assets.
 
-    It is worth 13.90 on 2 assets and 26.15 on 5. Options replace the paper's terms.
+    It is worth 13.90 on 2 assets and 26.15 on 5. Arguments override the paper's.
     """
 
     def __init__(self, assets: int = 2, **terms: Any) -> None:

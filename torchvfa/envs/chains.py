@@ -13,13 +13,15 @@ _PAPERS_GOALS = {4: (1, 2), 50: (9, 40)}
 
 
 class ChainWalk(FiniteEnv):
-    """``torchvfa/ChainWalk-v0`` (Lagoudakis & Parr, 2003). Action 0 goes left and 1 right; the ends hold the walker.
+    """``torchvfa/ChainWalk-v0`` (Lagoudakis & Parr, 2003). A walk along a chain of states.
+
+    Action 0 goes left and 1 goes right. A move past either end stays in place.
 
     Args:
         size: The number of states. Episodes start in any of them, and never terminate.
-        goals: The states, numbered from 0, that pay 1 on being left. By default they are the paper's: 1 and 2 of
-            4 states, 9 and 40 of 50, and otherwise the two ends.
-        success: The chance that a move goes the way it was meant to, and not the opposite way.
+        goals: The states, numbered from 0, in which a step earns a reward of 1. By default they are the paper's: 1 and
+            2 of 4 states, 9 and 40 of 50, and otherwise the two ends.
+        success: The probability that a move goes in the chosen direction. Otherwise it goes the opposite way.
     """
 
     def __init__(self, size: int = 20, *, goals: Sequence[int] | None = None, success: float = 0.9) -> None:
@@ -35,7 +37,7 @@ class ChainWalk(FiniteEnv):
 class BoyanChain(FiniteEnv):
     """``torchvfa/BoyanChain-v0`` (Boyan, 2002): from state 12 down to 0, with one action. With γ = 1, V(i) = −2i.
 
-    A step moves down one state or two with equal chance, and pays −3. The step from state 1 ends, and pays −2.
+    A step moves down one state or two with equal probability, for a reward of −3. From state 1 the reward is −2.
     """
 
     def __init__(self) -> None:
@@ -45,7 +47,7 @@ class BoyanChain(FiniteEnv):
 
 
 class BoyanFeatures(Lookup):
-    """Four hats that peak at states 12, 8, 4 and 0 of `BoyanChain`. Its exact weights are (−24, −16, −8, 0)."""
+    """Four triangular features that peak at states 12, 8, 4 and 0 of `BoyanChain`. Exact weights: (−24, −16, −8, 0)."""
 
     def __init__(self) -> None:
         super().__init__((1 - (torch.arange(13)[:, None] - torch.tensor([12, 8, 4, 0])).abs() / 4).clamp_min(0))

@@ -1,4 +1,4 @@
-"""Small tasks on which bootstrapping with linear features diverges. They pay no reward, so every true value is 0."""
+"""Small tasks on which bootstrapping with linear features diverges. All rewards and true values are 0."""
 
 import torch
 from torch import Tensor
@@ -43,10 +43,10 @@ class BairdFeatures(Lookup):
 class TsitsiklisVanRoy(FiniteEnv):
     """``torchvfa/TsitsiklisVanRoy-v0`` (Tsitsiklis & Van Roy, 1996): state 0 leads to state 1, which loops.
 
-    Least-squares value iteration that weighs the two alike multiplies its weight by γ(6 − 4ε)/5 in each sweep.
+    Least-squares value iteration that weights the two equally multiplies its weight by γ(6 − 4ε)/5 in each sweep.
 
     Args:
-        termination: ε, the chance that state 1 goes to the terminal state 2 instead.
+        termination: ε, the probability that state 1 goes to the terminal state 2 instead.
     """
 
     def __init__(self, termination: float = 0.0) -> None:

@@ -1,4 +1,4 @@
-"""A far reward behind small costs, which random actions all but never find."""
+"""A hard-exploration task: a distant reward behind small costs, which random actions almost never find."""
 
 from typing import Any
 
@@ -15,9 +15,10 @@ _TOTAL_COST = 0.01  # of going right at every step
 class DeepSea(Domain):
     """``torchvfa/DeepSea-v0``: a hard-exploration chain (Osband et al., 2019).
 
-    Each step sinks one row of a square grid, and moves left or right. Going right costs 0.01/``length``, and doing so
-    at every step pays 1 at the end. So the best return is 0.99, the myopic one 0, and a random episode finds the reward
-    with a chance of 2^−``length``. The cell is observed as a one-hot Box, which is all zeros after the last step.
+    Each step descends one row of a square grid, and moves left or right. Going right costs 0.01/``length``, and going
+    right at every step earns 1 at the end. So the optimal return is 0.99, and the myopic one is 0. A random episode
+    finds the reward with probability 2^−``length``. The cell is observed as a one-hot Box, which is all zeros after the
+    last step.
 
     Args:
         length: The steps in an episode.

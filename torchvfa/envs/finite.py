@@ -5,7 +5,7 @@ from torchvfa.envs.base import Domain
 
 
 class FiniteEnv(Domain):
-    """Samples a `FiniteModel`. State i is observed as ``[i]``.
+    """An environment that samples a `FiniteModel`. State i is observed as ``[i]``.
 
     Args:
         model: Kept as ``model``, which gives the exact values.

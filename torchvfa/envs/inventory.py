@@ -1,4 +1,4 @@
-"""Ordering stock that arrives late, when unmet demand is lost."""
+"""Inventory control with a lead time, where unmet demand is lost."""
 
 import math
 
@@ -18,12 +18,13 @@ _TOLERANCE = 1e-6  # between the upper and the lower bound on the optimal cost
 class Inventory(Domain):
     """``torchvfa/Inventory-v0``: lost-sales inventory control (Zipkin, 2008).
 
-    The state is the stock and then the ``lead`` − 1 orders under way, oldest first, with no upper limit. An action
-    orders 0 to 15 units, and demand is Poisson(5). Episodes start with 5 in each place, and never terminate.
+    The state is the stock on hand, followed by the ``lead`` − 1 outstanding orders, oldest first. There is no capacity.
+    An action orders 0 to 15 items, and demand is Poisson(5). Episodes start with every state variable at 5, and never
+    terminate.
 
     Args:
-        lead: The periods that an order takes to arrive.
-        penalty: The cost of a unit short. A unit left over costs 1.
+        lead: The number of periods that an order takes to arrive.
+        penalty: The cost of each lost sale. Holding an item for a period costs 1.
     """
 
     def __init__(self, lead: int = 2, penalty: float = 4.0) -> None:
@@ -31,11 +32,11 @@ class Inventory(Domain):
         super().__init__([0] * self.lead, [math.inf] * self.lead, _MAX_ORDER + 1)
 
     def base_stock(self, level: int) -> Policy:
-        """The usual heuristic: order what brings the stock and the orders under way up to ``level``."""
+        """The usual heuristic: order enough to bring the stock plus the outstanding orders up to ``level``."""
         return lambda state: (level - state.sum(1)).clamp(0, _MAX_ORDER).long()
 
     def cost(self, policy: Policy, *, runs: int = 200, periods: int = 1000, seed: int = 0) -> float:
-        """The long-run mean cost of a period under ``policy``, from ``runs`` simulations side by side."""
+        """The long-run mean cost per period under ``policy``, from ``runs`` parallel simulations."""
         runs, periods = check_count("runs", runs), check_count("periods", periods)
         generator = torch.Generator().manual_seed(seed)
         demands = torch.poisson(torch.full((_WARM_UP + periods, runs), _DEMAND), generator).double()
@@ -49,7 +50,7 @@ class Inventory(Domain):
         return float(torch.stack(costs[_WARM_UP:]).mean())
 
     def optimal_cost(self) -> float:
-        """The least long-run mean cost of a period, by relative value iteration."""
+        """The optimal long-run mean cost per period, by relative value iteration."""
         orders = _MAX_ORDER + 1
         size = orders + math.ceil(_DEMAND * (self.lead + 1))  # more stock than an optimal policy holds
         check_memory("The inventory's exact solution", 3 * size * orders**self.lead, "Lower lead.")
@@ -59,7 +60,7 @@ class Inventory(Domain):
         after = ((stock - demand).clamp_min(0)[:, None] + torch.arange(orders)[:, None]).clamp_max(size - 1).long()
         moves = chance.new_zeros(size, orders, size).scatter_add_(2, after, chance.expand_as(after))
         values = chance.new_zeros(size, orders ** (self.lead - 1))
-        while True:  # the bounds close in, since the chain is aperiodic
+        while True:  # the bounds converge, since the chain is aperiodic
             change = cost[:, None] + (moves @ values).view(size, -1, orders).amin(2) - values
             low, high = change.aminmax()
             if high - low < _TOLERANCE:

@@ -7,18 +7,18 @@ import numpy as np
 
 from torchvfa.inputs import check_count, check_number
 
-_RADIUS = 0.95  # of the dynamics: left alone, a disturbance takes about twenty steps to fade
-_LIMIT = 3.0  # of an action: over five times the usual size of the best one, so the bound hardly ever binds
+_RADIUS = 0.95  # the spectral radius of A: without control, a disturbance takes about twenty steps to fade
+_LIMIT = 3.0  # the bound on an action: over five times the typical optimal action, so it hardly ever binds
 
 
 class LinearQuadratic(gym.Env):
     """s′ = As + Ba + w, at a cost of ‖s‖² + ‖a‖² a step, where w is Gaussian. It starts from a standard normal state.
 
-    A is a random rotation times 0.95, and B is Gaussian, so every action moves every coordinate.
+    A is a random rotation times 0.95, and B is Gaussian, so every action dimension affects every state variable.
 
     Args:
-        states, actions: The numbers of coordinates.
-        noise: The standard deviation of each coordinate of w.
+        states, actions: The dimensions of s and a.
+        noise: The standard deviation of each entry of w.
         instance: Seeds A and B.
     """
 
@@ -44,7 +44,7 @@ class LinearQuadratic(gym.Env):
         return self.state.copy(), -float(cost), False, False, {}
 
     def best_gain(self, gamma: float = 1.0) -> np.ndarray:
-        """The ``(m, d)`` matrix K of the best policy without bounds, a = −Ks, from Riccati's equation."""
+        """The ``(m, d)`` matrix K of the optimal unconstrained policy, a = −Ks, from the Riccati equation."""
         a, b = np.sqrt(gamma) * self.dynamics, np.sqrt(gamma) * self.controls
         curvature = np.eye(len(a))
         for _ in range(400):  # the error shrinks at least as fast as the square of the radius

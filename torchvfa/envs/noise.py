@@ -1,4 +1,4 @@
-"""Irrelevant coordinates, which a method that selects its features should learn to ignore."""
+"""Irrelevant state variables, which a method that selects its features should learn to ignore."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from torchvfa.inputs import check_count, check_number
 
 
 class NoiseCoordinates(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """Flattens the observation, and appends Gaussian coordinates that are drawn afresh at each step.
+    """Flattens the observation, and appends variables of Gaussian noise that are independent at each step.
 
     Args:
         env: A single environment, or its id.
-        count: The number of coordinates to add.
+        count: The number of variables to add.
         scale: Their standard deviation.
     """
 

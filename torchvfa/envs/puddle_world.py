@@ -1,4 +1,4 @@
-"""Crossing a square without getting wet."""
+"""Puddle world: crossing a square while avoiding two costly regions."""
 
 import math
 
@@ -15,11 +15,11 @@ _RADIUS, _GOAL = 0.1, 1.9
 class PuddleWorld(Domain):
     """``torchvfa/PuddleWorld-v0`` (Boyan & Moore, 1995; Sutton, 1996).
 
-    Actions 0 to 3 move 0.05 left, right, down and up in the unit square. A step costs 1, plus 400 times the depth at
-    which it lands in the deeper of two puddles. Episodes start anywhere short of the goal, and end at x + y ≥ 1.9.
+    Actions 0 to 3 move 0.05 left, right, down and up in the unit square. A step costs 1, plus 400 times its distance
+    inside the edge of a puddle, if it lands in one. Episodes start anywhere outside the goal, and end at x + y ≥ 1.9.
 
     Args:
-        noise: The standard deviation of the Gaussian noise that each coordinate of a move gets.
+        noise: The standard deviation of the Gaussian noise on a move, in x and in y.
     """
 
     def __init__(self, noise: float = 0.01) -> None:

@@ -26,7 +26,7 @@ def _advance(angle: Any, speed: Any, action: Any) -> tuple[Any, Any, Any]:
 
 
 class SwingUp(gym.Env):
-    """``torchvfa/SwingUp-v0``.
+    """``torchvfa/SwingUp-v0``: swing a pendulum up and balance it.
 
     The observation is (θ, θ̇), with θ in [−π, π) and 0 upright. Actions 0, 1 and 2 are torques −5, 0 and 5, held for
     0.1 s. The reward is cos θ after the step. Episodes start at any angle with θ̇ in [−3, 3], or at

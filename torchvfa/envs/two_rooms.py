@@ -1,4 +1,4 @@
-"""Two rooms joined by a door. The value jumps across the wall, which a kernel reaches straight through."""
+"""Two rooms joined by a door. The value function is discontinuous at the wall, which a smooth kernel cannot see."""
 
 import functools
 import math
@@ -36,8 +36,8 @@ class TwoRooms(Domain):
     """``torchvfa/TwoRooms-v0``, after Mahadevan & Maggioni (2006) and Taylor & Parr (2009), with its own parameters.
 
     The observation is (x, y) in [0, 2] × [0, 1]. A wall at x = 1 has a door above y = 0.7. Actions 0 to 3 move 0.1 up,
-    right, down and left, with Gaussian noise of deviation 0.03 in each coordinate. A step from the corner x > 1.6,
-    y < 0.4 pays 1, and every reward has Gaussian noise of deviation 0.2. Episodes start anywhere, or at
+    right, down and left, with Gaussian noise of standard deviation 0.03 in x and y. A step from the corner x > 1.6,
+    y < 0.4 earns 1, and every reward has Gaussian noise of standard deviation 0.2. Episodes start anywhere, or at
     ``options={"state": (x, y)}``, and never terminate.
     """
 
@@ -53,13 +53,13 @@ class TwoRooms(Domain):
 
 
 def two_rooms_policy(state: Any) -> Tensor:
-    """A direct way to the goal from ``(n, 2)`` states: up to the door, right, then down."""
+    """A policy that heads straight for the goal from ``(n, 2)`` states: up to the door, right, then down."""
     x, y = as_matrix("state", state, columns=2).T
     return torch.where(x < WALL, (y > DOOR + 0.1).long(), 1 + (x > GOAL[0] + 0.1).long())
 
 
 def two_rooms_model(state: Any, action: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The expected rewards of ``(n, 2)`` states and ``(n,)`` actions, and 64 equally likely successors of each.
+    """The expected rewards of ``(n, 2)`` states and ``(n,)`` actions, and 64 equally likely next states for each.
 
     Returns:
         ``(n, 64, 2)`` next states, ``(n,)`` rewards and ``(n,)`` termination flags.

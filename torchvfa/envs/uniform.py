@@ -1,4 +1,4 @@
-"""Transitions from states spread over a whole state space, which no policy would visit."""
+"""Collecting transitions from uniformly drawn states, for coverage that no single policy would give."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +18,9 @@ def collect_uniform(
     """Take one random action from each of ``steps`` states drawn uniformly from a box.
 
     Args:
-        env: An id or a single environment that observes its ``state`` attribute, as MountainCar-v0, CartPole-v1 and
-            this library's continuous domains do. It may be wrapped.
-        steps: The number of rows. They form no trajectory, so each is truncated unless it terminated.
+        env: An id or a single environment whose observation is its ``state`` attribute, as in MountainCar-v0,
+            CartPole-v1 and this library's continuous domains. It may be wrapped.
+        steps: The number of transitions. They form no trajectory, so each is truncated unless it terminated.
         seed: Seeds the environment and the draws.
         low, high: The box. By default, the bounds of the unwrapped environment's observations.
     """
@@ -76,7 +76,7 @@ def _check_settable(core: Any) -> None:
 
 
 def _observer(env: gym.Env) -> Callable[[Any], Any]:
-    """What ``env``'s wrappers make of an observation of the environment inside them."""
+    """A function that applies ``env``'s observation wrappers to an observation of the unwrapped environment."""
     if not isinstance(env, gym.Wrapper):
         return lambda state: state
     inner = _observer(env.env)

@@ -1,4 +1,4 @@
-"""Sparse matrices in the form whose products are fastest."""
+"""Sparse matrices in compressed sparse row (CSR) form, in which torch multiplies them fastest."""
 
 import warnings
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def compressed(matrix: Tensor) -> Tensor:
 
 
 def stack_rows(parts: Sequence[Tensor], columns: Sequence[Tensor], width: int) -> Tensor:
-    """`compressed` matrices one below the other. Each holds only its ascending ``columns``, out of ``width`` in all."""
+    """Stack CSR matrices vertically. Each holds only its own ascending ``columns``, out of ``width`` in total."""
     lengths = torch.cat([part.crow_indices().diff() for part in parts])
     starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
     places = torch.cat([own.int()[part.col_indices()] for part, own in zip(parts, columns, strict=True)])

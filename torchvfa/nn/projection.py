@@ -13,8 +13,8 @@ from torchvfa.serialization import Serializable
 class Sketch:
     """A random ``(columns, size)`` matrix P with one entry of ±1 in each row (a count sketch).
 
-    It keeps inner products on average, as a Gaussian matrix does. But it takes one integer a row to hold, and one
-    addition for each non-zero that it projects, whatever its size.
+    It preserves inner products in expectation, as a Gaussian projection does. But it is stored as one integer per row,
+    and projecting costs one addition per non-zero input, whatever ``size`` is.
     """
 
     def __init__(self, columns: int, size: int, seed: int, device: torch.device) -> None:
@@ -36,7 +36,7 @@ class Sketch:
 
 
 class RandomProjection(Serializable, nn.Module):
-    """``(n, d) -> (n, size)``: sparse features times one fixed `Sketch`. `LSTD` on it is the baseline of `CBEBF`.
+    """``(n, d) -> (n, size)``: sparse features times one fixed `Sketch`. `CBEBF` is compared with `LSTD` on it.
 
     Args:
         features: A module or function from ``(n, d)`` states to a sparse ``(n, D)`` matrix.

@@ -1,4 +1,4 @@
-"""Pictures of any value function over the states that it has visited. They need no method and no Lightning."""
+"""Pictures of any value function over the visited states. This package does not need Lightning or a `Method`."""
 
 import itertools
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ HEADLINES = {
 def draw(subject: Subject, axes: tuple[int, int] | None = None) -> dict[str, np.ndarray]:
     """Each picture's ``(height, width, 3)`` pixels, by log key.
 
-    ``axes`` are the indices of the two variables to show. By default they are the two that matter most.
+    ``axes`` are the indices of the two variables to show. By default, the two most important.
     """
     from torchvfa.pictures.plots import render  # matplotlib takes half a second to import
 
@@ -38,7 +38,7 @@ def draw(subject: Subject, axes: tuple[int, int] | None = None) -> dict[str, np.
 
 
 def write(images: dict[str, np.ndarray], writers: Iterable[Any], step: int) -> None:
-    """Add what `draw` gave to each TensorBoard ``SummaryWriter``. A picture under two names is compressed once."""
+    """Write the images from `draw` to each TensorBoard ``SummaryWriter``. An image with two keys is encoded once."""
     from torch.utils.tensorboard import summary
 
     distinct = {id(image): image for image in images.values()}

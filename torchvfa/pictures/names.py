@@ -1,4 +1,4 @@
-"""What an environment's state variables and actions are called."""
+"""The names of an environment's state variables and actions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ _KNOWN["CartPoleVectorEnv"] = _KNOWN["CartPoleEnv"]
 
 
 def names_of(env: Environment) -> tuple[Names, Names]:
-    """The names of the state variables and of the actions, or of a real action's coordinates. Either may be None.
+    """The names of the state variables and of the actions (or of a Box action's dimensions). Either may be None.
 
     An environment gives its own as ``metadata["state_names"]`` and ``metadata["action_names"]``.
     """

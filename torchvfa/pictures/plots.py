@@ -71,7 +71,7 @@ def _policy(view: View, actions: Tensor, names: Sequence[str] | None) -> Iterato
 
 def _choices(view: View, actions: Tensor, names: Sequence[str] | None) -> Axes:
     count = max(len(names or ()), int(actions.max()) + 1)
-    plot = _state_plot("Greedy action", view, "commonest over other variables")
+    plot = _state_plot("Greedy action", view, "most common over other variables")
     few = count <= len(_ACTION_COLORS)
     colors = ListedColormap(_ACTION_COLORS[:count]) if few else colormaps["turbo"].resampled(count)
     scale = _show(plot, view, view.lay_out(actions), cmap=colors, vmin=-0.5, vmax=count - 0.5)
@@ -94,7 +94,7 @@ def _units(view: View, centers: Tensor, widths: Tensor) -> Axes:
     columns = [axis.variable.columns.start for axis in view.axes]
     ranges = torch.tensor([high - low for low, high in (axis.extent for axis in view.axes)])
     centers, widths = centers[:, columns], widths[:, columns].minimum(10 * ranges)  # a width may be infinite
-    color = (0.0, 0.45, 0.7, min(0.7, 4 / len(centers) ** 0.5))  # fainter in a crowd
+    color = (0.0, 0.45, 0.7, min(0.7, 4 / len(centers) ** 0.5))  # fainter when there are many
     if len(view.axes) == 1:
         order = centers[:, 0].argsort()
         plot.errorbar(
@@ -137,7 +137,7 @@ def _state_plot(title: str, view: View, if_averaged: str = "") -> Axes:
 
 
 def _show(plot: Axes, view: View, grid: Tensor, **colors: Any) -> Axes:
-    """Draw a grid as an image or a line, and return the axes whose y side is its scale."""
+    """Draw a grid as an image or a line, and return the axes whose y axis shows the values."""
     if len(view.axes) == 2:
         return plot.figure.colorbar(_image(plot, view, grid, **colors), fraction=0.06, pad=0.03).ax
     (axis,) = view.axes
@@ -154,7 +154,7 @@ def _image(plot: Axes, view: View, grid: Tensor, **colors: Any) -> Any:
 
 
 def _new_plot(title: str, note: str = "") -> Axes:
-    figure = Figure(figsize=(4.2, 2.75), dpi=160)  # shaped like a card, and legible at half its size
+    figure = Figure(figsize=(4.2, 2.75), dpi=160)  # fits a TensorBoard card, and is legible at half size
     FigureCanvasAgg(figure)
     figure.text(0.5, 0.935, title, ha="center", fontsize=11)
     figure.text(0.5, 0.875, note, ha="center", fontsize=9, color="#444444")
@@ -182,6 +182,6 @@ def _title(key: str) -> str:
 
 
 def _label(name: str) -> str:
-    """A user's name for something, short enough to fit and never read as a formula."""
+    """A user-supplied name, shortened to fit, and escaped so that matplotlib does not read it as a formula."""
     text = " ".join(str(name).split())
     return (text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 1]}…").replace("$", r"\$")

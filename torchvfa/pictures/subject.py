@@ -1,4 +1,4 @@
-"""What pictures are drawn of, and how much each state variable matters to it."""
+"""The input of `draw`: a value function with its visited states, and the importance of each state variable."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +16,13 @@ from torchvfa.functional import state_values
 from torchvfa.functional.actions import greedy_actions
 
 VALUE, POLICY = "value/function", "policy/greedy_action"
-_SHUFFLED_STATES = 8192  # over all variables: about what the pictures themselves evaluate
+_SHUFFLED_STATES = 8192  # summed over variables: about as many states as the pictures themselves evaluate
 _MOST_SHUFFLED = 1024  # variables, which leaves eight states for each. Any after these count as unimportant
 _BATCH_ENTRIES = 2**22  # 32 MB of states
 
 
 class Variable(NamedTuple):
-    """One coordinate of a flat state, or the one-hot block of a Discrete observation that counts from ``start``."""
+    """A state variable: one entry of a flat state, or the one-hot block of a Discrete space with that ``start``."""
 
     name: str
     columns: slice
@@ -39,16 +39,16 @@ class Subject:
     """A value function and the states that it has visited.
 
     Args:
-        values: From ``(n, d)`` float64 states on the CPU to V, ``(n,)``, or Q, ``(n, n_actions)``.
+        values: A function from ``(n, d)`` float64 states on the CPU to V, ``(n,)``, or Q, ``(n, n_actions)``.
         states: ``(n, d)``, a sample of the visited states.
-        policy: From states and their masks, or None, to ``(n,)`` action indices or ``(n, m)`` real actions. By default
-            it is greedy in Q.
-        units: The ``(k, d)`` centres and widths of Gaussian units.
-        state_names, action_names: A name for each variable, and for each action or each coordinate of a real one.
+        policy: A function from states and their masks (or None) to ``(n,)`` action indices or ``(n, m)`` continuous
+            actions. By default it is greedy in Q.
+        units: The ``(k, d)`` centres and widths of the radial basis functions.
+        state_names, action_names: A name for each state variable, and for each action or action dimension.
         masks: The ``(n, n_actions)`` action masks of ``states``.
         space: The observation space that was flattened. Each Discrete part of it is drawn as one variable.
-        maps: From states to further ``(n,)`` quantities, by log key.
-        curves: By log key, the x axis's label, ``(m,)`` x values and ``(m, lines)`` y values.
+        maps: A function from states to other ``(n,)`` quantities to draw, by log key.
+        curves: Line plots by log key, each as the x axis's label, ``(m,)`` x values and ``(m, lines)`` y values.
     """
 
     values: Callable[[Tensor], Tensor]
@@ -68,7 +68,7 @@ class Subject:
 
     @cached_property
     def variables(self) -> list[Variable]:
-        """The variables of a state, under ``state_names`` if there is one for each."""
+        """The state variables. They take their names from ``state_names`` if that has one for each."""
         parts = list(_parts(self.space or gym.Box(0, 1, self.states.shape[1:]), "state"))
         given = self.state_names if self.state_names and len(self.state_names) == len(parts) else None
         edges = itertools.pairwise(itertools.accumulate((size for _, size, _ in parts), initial=0))
@@ -90,10 +90,10 @@ class Subject:
 
     @cached_property
     def importances(self) -> dict[str, Tensor]:
-        """Each variable's share in the value and in the action, by log key (permutation importance: Breiman, 2001).
+        """Each variable's permutation importance (Breiman, 2001) for the value and for the action, by log key.
 
-        It is the mean change in the answer when that variable alone is shuffled among the visited states, divided by
-        the sum of those changes.
+        That is the mean change in the output when the variable is shuffled among the visited states, normalised to sum
+        to 1 over the variables.
         """
         variables = self.variables[:_MOST_SHUFFLED]
         rows = spread_rows(len(self.states), min(_SHUFFLED_STATES // len(variables), 512), self.states.device)

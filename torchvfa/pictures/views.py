@@ -1,4 +1,4 @@
-"""Laying a function of states out on a grid over one or two of their variables."""
+"""Projecting a function of states onto a grid over one or two state variables."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,12 @@ from torchvfa.data.states import Scaling
 from torchvfa.nn.interpolators.points import nearest
 from torchvfa.pictures.subject import Subject, Variable
 
-_CELLS = 80  # along an axis: about as many as a card has room for
+_CELLS = 80  # along an axis: about as many as a TensorBoard card has room for
 _VISITED = 0.1  # the weight of one state at about two bandwidths. A cell with less counts as never visited
 
 
 class Axis:
-    """The cells along one variable, and how much each visited state counts in each.
+    """The grid cells along one variable, and the kernel weight of each visited state in each cell.
 
     Attributes:
         whole: Whether there is a cell for each whole number.
@@ -46,14 +46,14 @@ class Axis:
 class View:
     """A grid over one or two variables.
 
-    Where those fix the state, a cell shows the function at its centre. Otherwise it shows the mean over the visited
-    states near it, or their commonest action: a slice through the other variables would pass mostly through states
+    If no other variable varies, a cell shows the function at its centre. Otherwise it shows the mean over the nearby
+    visited states, or their most common action. A slice at fixed values of the other variables would mostly show states
     that never occur.
 
     Attributes:
         averages: Whether cells show such means.
         states, masks: Where to evaluate the function for `lay_out`.
-        visits, visited: The weight of the visited states near each cell, and whether there are any to speak of.
+        visits, visited: The total weight of the visited states near each cell, and whether that counts as visited.
     """
 
     def __init__(self, subject: Subject, axes: tuple[int, int] | None = None) -> None:
@@ -68,7 +68,7 @@ class View:
         else:
             raise ValueError(f"axes must be two different variables below {len(variables)}, got {axes}.")
         self.averages = not varying <= set(shown)
-        # About the spacing of the states, so that an evenly visited region has no holes. Means take more states.
+        # About the spacing of the states, so that an evenly visited region has no holes. Means need a wider one.
         bandwidth = max(0.01, (1.2 if self.averages else 0.6) / len(states) ** 0.5)
         self.axes = [Axis(variables[i], states, bandwidth) for i in shown]
         self.visits = self._total(torch.ones(len(states), dtype=torch.float64))
@@ -77,7 +77,7 @@ class View:
         self.states, self.masks = self._grid(subject) if self._on_grid else (states, subject.masks)
 
     def lay_out(self, answers: Tensor) -> Tensor:
-        """The grid of ``(n,)`` numbers or action indices at `states`, with NaN where the data never went."""
+        """The grid of ``(n,)`` numbers or action indices at `states`, with NaN in the unvisited cells."""
         if self._on_grid:
             grid = answers.reshape(self.visits.shape)
         elif answers.is_floating_point():
@@ -106,7 +106,7 @@ class View:
 
 
 def _span(values: Tensor) -> tuple[float, float]:
-    """The range of ``values``, less any outliers that would squeeze the rest into a corner."""
+    """The range of ``values``, without any outliers that would squeeze the rest into a corner."""
     low, high = values.quantile(values.new_tensor([0.02, 0.98])).tolist()
     kept = values[(values >= 2 * low - high) & (values <= 2 * high - low)] if low < high else values
     return float(kept.min()), float(kept.max())

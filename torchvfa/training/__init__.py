@@ -1,4 +1,4 @@
-"""Lightning loops and their TensorBoard output. Nothing else in the library imports Lightning."""
+"""Lightning training loops and their TensorBoard output. Only this package and the command import Lightning."""
 
 from torchvfa.training.adaptation import AdaptLayer
 from torchvfa.training.dashboard import Dashboard

@@ -1,4 +1,4 @@
-"""Making Lightning's checkpoints atomic, cheap, and as fresh as the last complete round."""
+"""Atomic, rate-limited checkpoints, which always hold a complete round."""
 
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -14,7 +14,7 @@ _TIME_SHARE = 0.03  # a round can be shorter than a save
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Writes beside the target and then renames. Lightning's own copies from the temporary folder, over the target."""
+    """Writes a file beside the target and renames it. Lightning's default may overwrite the target with a slow copy."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):
@@ -24,12 +24,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class KeepLatest(pl.Callback):
-    """Paces each ``ModelCheckpoint`` that only keeps the latest round, as the Trainer's default one does.
+    """Rate-limits each ``ModelCheckpoint`` that keeps only the latest round, such as the Trainer's default one.
 
-    It then saves after every round that 3% of the time allows, and when the run ends, in whatever way.
+    It then saves after a round whenever saving stays under 3% of the time, and when the run ends, even by an exception.
     """
 
-    _rounds_before: int | None = None  # the loop's count as training began
+    _rounds_before: int | None = None  # the loop's `rounds_run` when training began
 
     def on_train_start(self, _: pl.Trainer, loop: Any) -> None:
         self._rounds_before = loop.rounds_run
@@ -56,13 +56,13 @@ class KeepLatest(pl.Callback):
 
     def on_exception(self, trainer: pl.Trainer, loop: Any, _: BaseException) -> None:
         has_learned = self._rounds_before not in (None, loop.rounds_run)
-        if has_learned and trainer.world_size == 1:  # other processes may be past joining in
+        if has_learned and trainer.world_size == 1:  # saving needs all processes, and others may have died
             with suppress(OSError):  # a full disk must not hide the first error
                 self.on_train_end(trainer, loop)
 
 
 def set_saving(checkpoint: ModelCheckpoint, saving: bool) -> None:
-    """Set whether a checkpoint acts at the end of this round."""
+    """Set whether a ``ModelCheckpoint`` saves at the end of this round."""
     checkpoint._save_on_train_epoch_end = saving  # noqa: SLF001  (where it keeps the argument of that name)
 
 

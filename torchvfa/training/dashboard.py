@@ -20,16 +20,18 @@ from torchvfa.pictures.names import Names, names_of
 from torchvfa.serialization import describe
 
 _SAMPLE_STATES = 8000  # about one for each cell of a picture
-_SAMPLE_ENTRIES = 2**21  # fewer states, if they are wide
+_SAMPLE_ENTRIES = 2**21  # limits the sample further when states have many variables
 
 
 class Dashboard(pl.Callback):
-    """Loops add one of these by themselves. Pass your own to the Trainer to change its options.
+    """Writes hyperparameters, histograms and pictures of the value function and the policy to TensorBoard.
+
+    Training loops add one automatically. To change its options, pass your own among the Trainer's callbacks.
 
     Args:
-        every: Draw every so many rounds. By default it draws as often as 4% of the time allows. It always draws at
-            the end.
-        axes: The indices of the two state variables that pictures show. By default they are those that matter most.
+        every: The number of rounds between drawings. By default it draws as often as 4% of the run time allows. It
+            always draws at the end.
+        axes: The indices of the two state variables that pictures show. By default, the two most important.
     """
 
     def __init__(self, *, every: int | None = None, axes: tuple[int, int] | None = None) -> None:
@@ -91,7 +93,7 @@ class Dashboard(pl.Callback):
 def subject_of(
     method: Method, states: Tensor, masks: Tensor | None = None, *, names: tuple[Names, Names] = (None, None)
 ) -> Subject:
-    """A method as `torchvfa.pictures.draw` takes it. Its own names come before the environment's ``names``."""
+    """Wrap a method for `torchvfa.pictures.draw`. Names that the method has take priority over ``names``."""
     spaces = method.bound_spaces
     state_names, action_names = names
     actions = spaces.actions
@@ -112,7 +114,7 @@ def subject_of(
 
 
 class _VisitedStates:
-    """A sample of a stream of states and their masks, in which early and late ones are equally likely."""
+    """A uniform random sample of bounded size from a stream of states and their action masks."""
 
     def __init__(self) -> None:
         self.states: list[Tensor] = []
@@ -145,7 +147,7 @@ def _writers(trainer: pl.Trainer) -> list[SummaryWriter]:
 
 
 def _log_hyperparameters(logger: TensorBoardLogger, settings: dict[str, Any], trainer: pl.Trainer) -> None:
-    """Write the HParams record alone. Lightning's own call would also log a made-up point on each metric's curve."""
+    """Write only the HParams record. Lightning's ``log_hyperparams`` would also add a dummy point to each metric."""
     logger.hparams.update(settings)
     if trainer.is_global_zero:
         metrics = dict.fromkeys(("policy/greedy_return", "policy/return", "value/bellman_error", "basis/n_active"), 0)
@@ -154,7 +156,7 @@ def _log_hyperparameters(logger: TensorBoardLogger, settings: dict[str, Any], tr
 
 
 def _flatten(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The scalar settings in a description of a part, under dotted names."""
+    """The scalar settings in a tree from `describe`, under dotted names."""
     if isinstance(tree, dict):
         yield name, tree.get("class") or tree.get("foreign")
         for key, value in (tree.get("arguments") or tree.get("items") or {}).items():

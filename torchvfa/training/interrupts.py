@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Handling Ctrl-C and SIGTERM during training."""
 
 import os
 import signal
@@ -10,15 +10,16 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 
 class InterruptBetweenRounds(pl.Callback):
-    """Holds back the first Ctrl-C until the round is over, as Lightning does SIGTERM. A second acts at once.
+    """Defers the first Ctrl-C until the end of the round, as Lightning does with SIGTERM. A second one acts at once.
 
-    At an arbitrary line, it could part an update from its bookkeeping, or leave TensorBoard's queue asleep for minutes.
+    An interrupt at an arbitrary line could leave an update without its step count, or block TensorBoard's writer thread
+    for minutes.
     """
 
     _pressed = False
 
     def on_train_start(self, *_: Any) -> None:
-        """Take Ctrl-C, unless it is ignored or has a handler of the caller's. Lightning restores the handlers."""
+        """Install a handler, unless Ctrl-C is ignored or the caller handles it. Lightning restores the old one."""
         self._pressed = False
         usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if usual and threading.current_thread() is threading.main_thread():
@@ -35,4 +36,4 @@ class InterruptBetweenRounds(pl.Callback):
     def _press(self, *_: Any) -> None:
         self._pressed = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.write(2, b"\nFinishing this round. Press Ctrl-C again to drop it.\n")  # `print` may be what was interrupted
+        os.write(2, b"\nFinishing this round. Press Ctrl-C again to stop now.\n")  # `print` may be what was interrupted

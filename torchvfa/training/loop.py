@@ -1,4 +1,4 @@
-"""What the Lightning loops share: rounds, collection, logging and checkpoints."""
+"""The base class of the training loops: collection, logging and checkpoints."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ _IN_PROGRESS_BAR = {RETURN: "return", "basis/n_active": "units"}
 
 
 class _Position(NamedTuple):
-    """Where collection stood after the last complete round, so that a checkpoint never holds half of one."""
+    """The collector's state after the last complete round. Checkpoints save this, so they never hold half a round."""
 
     env_steps: int
     collector: dict[str, Any] | None
@@ -42,28 +42,30 @@ class _Position(NamedTuple):
 
 
 class Loop(Serializable, pl.LightningModule, abstract=True):
-    """A round gathers data, updates the method and logs. It is one step and one epoch, so both limits count rounds.
+    """A training loop that works in rounds. A round collects transitions, updates the method and logs.
 
-    A subclass writes `run_round`. Every round is logged, against environment steps.
+    Lightning sees a round as one step and one epoch, so ``max_steps`` and ``max_epochs`` both count rounds. Every round
+    is logged, with environment steps on the x axis. A subclass implements `run_round`.
 
     Args:
-        method: What is trained.
+        method: The method to train.
         env: An id, an environment, a vector environment, or a function that makes one.
-        steps: Stop after this many environment steps, over all processes.
-        exploration: By default, the method's own.
-        evaluate_every: Log ``policy/greedy_return`` over 20 episodes every so many rounds, or with 0 never. By default
-            it is logged over 5, as often as about a tenth of the time allows, or in every round if a callback monitors
-            it. Those episodes only report: they do not count as steps, and the method never sees them.
-        eval_env: Where to play them: an id, a single environment, or a function that makes one. By default they are
-            played in a copy of ``env``, if one can be made.
-        grid_points: For Box actions, the number of values that each coordinate takes.
-        seed: Seeds the environment and exploration. By default it is drawn from torch's generator, here and now.
+        steps: Stop after this many environment steps, summed over all processes.
+        exploration: How random actions are mixed in. By default the method decides.
+        evaluate_every: Log ``policy/greedy_return`` over 20 episodes at this interval in rounds, or never if it is 0.
+            By default it is measured on 5 episodes, as often as about a tenth of the run time allows, or in every round
+            if a callback monitors it. Evaluation episodes do not count as steps, and the method never learns from them.
+        eval_env: The environment for evaluation: an id, a single environment, or a function that makes one. By default
+            it is a copy of ``env``, if one can be made.
+        grid_points: For Box actions, the number of grid values per dimension.
+        seed: Seeds the environment and exploration. By default it is drawn from torch's generator on construction.
 
     Attributes:
-        env_steps: The environment steps taken so far.
-        rounds_run: The rounds that this object has completed, without those of a run that it resumed.
-        latest, metrics: The transitions of the latest round, and what it logged.
-        collector, recipe: What steps the environment, and how that was made. Without one they are None.
+        env_steps: The number of environment steps taken so far.
+        rounds_run: The number of rounds that this object has completed. Those before a resume do not count.
+        latest, metrics: The transitions of the latest round, and the values that it logged.
+        collector, recipe: The `Collector` that steps the environment, and the `EnvRecipe` that can rebuild it. They are
+            None if there is no environment.
     """
 
     def __init__(
@@ -115,10 +117,10 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
         raise NotImplementedError
 
     def gather(self, *, steps: int, episodes: int | None = None) -> tuple[Transitions, Diagnostics]:
-        """Collect with the method's exploring policy, in every process, and return the transitions and their returns.
+        """Collect with the method's exploring policy in every process. Returns the transitions, and their mean return.
 
-        ``steps`` is shared among the processes, and cut to what is left of the budget. ``episodes`` is for each
-        copy of the environment. A method that cannot act is given uniformly random play.
+        ``steps`` is divided among the processes, and capped at what is left of the loop's budget. ``episodes`` is per
+        copy of the environment. If the method cannot act, the actions are uniformly random.
         """
         assert self.collector is not None
         collector, world = self.collector, self.trainer.world_size
@@ -126,7 +128,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
         share = len(range(self.global_rank, steps, world))
         policy = self.method.exploring_policy if self.method.can_act else None
         exploration = self.exploration if policy else None
-        if exploration and self.env_steps == 0 and self.method.n_actions:  # Q knows nothing yet
+        if exploration and self.env_steps == 0 and self.method.n_actions:  # Q is untrained, so act at random
             exploration = Exploration(1.0, max_hold=exploration.max_hold)
         mine = None
         if share:
@@ -144,7 +146,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
         return self.latest, {RETURN: sum(returns) / len(returns)} if returns else {}
 
     def held_data(self) -> Iterable[Transitions]:
-        """All the transitions that the loop still has."""
+        """All the transitions that the loop has kept."""
         return [] if self.latest is None else [self.latest]
 
     def greedy_return(self, episodes: int = EPISODES) -> float:
@@ -153,7 +155,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
 
     @property
     def can_score(self) -> bool:
-        """Whether there is a `greedy_return`."""
+        """Whether `greedy_return` can be measured."""
         return self.method.can_act and self._scorer.env is not None
 
     @property
@@ -168,7 +170,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
 
     @property
     def ends_by_itself(self) -> bool:
-        """Whether it will be `finished` in time."""
+        """Whether the loop will become `finished` without a limit from the Trainer."""
         return self.steps is not None
 
     @property
@@ -188,7 +190,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
 
     @pl.LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: pl.Trainer | None) -> None:
-        """Lightning settles its limits before it calls any hook, but after it sets this."""
+        """Adjust the Trainer as it is attached. By the time of the first hook, Lightning has fixed its limits."""
         self._trainer = trainer
         if trainer is not None:
             rounds.prepare(trainer, ends_by_itself=self.ends_by_itself)
@@ -219,11 +221,11 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
 
     def on_train_start(self) -> None:
         self._first_round = self.global_step - self.rounds_run
-        if self.finished:  # it was resumed from its end
+        if self.finished:  # the run that it resumed had already finished
             rounds.stop(self.trainer)
 
     def training_step(self, *_: Any) -> Tensor:
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):  # 16 bits ruin least squares
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):  # too coarse for least squares
             self.metrics = dict(self.run_round())
             self.rounds_run += 1
             self._mark_complete()
@@ -239,7 +241,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
             self._frozen.pop().requires_grad_(True)
 
     def get_extra_state(self) -> dict[str, Any]:
-        """What ``ddp_spawn`` brings back to the main process. A checkpoint keeps it in its header instead."""
+        """The state that ``ddp_spawn`` returns to the main process. A checkpoint keeps it in its header instead."""
         return {"env_steps": self._position.env_steps, "collector": self._position.collector}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -251,7 +253,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         env_steps, collector, statistics = self._position
         checkpoint["state_dict"].pop(_EXTRA_STATE, None)
-        if self.rounds_run:  # Lightning has not yet counted a round that failed while it was being scored
+        if self.rounds_run:  # Lightning has not yet counted a round that failed during evaluation
             checkpoint["global_step"] = self._first_round + self.rounds_run
         checkpoint[storage.HEADER] = storage.header(self.method) | {
             "loop": self._describe(),
@@ -294,7 +296,7 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
                 self.trainer.progress_bar_metrics[name] = self.metrics[key]
 
     def _describe(self) -> dict[str, Any]:
-        """The loop's own settings. Only an exploration that was given counts as one."""
+        """The loop's own arguments, for a checkpoint. The exploration is recorded only if the caller gave one."""
         tree = describe(self, without=("method", "env", "eval_env", "data", "columns", "exploration"))
         return tree | {"arguments": tree.get("arguments", {}) | {"exploration": describe(self._exploration)}}
 
@@ -327,6 +329,6 @@ class Loop(Serializable, pl.LightningModule, abstract=True):
 
 
 def _do_without_extra_state(_: nn.Module, incompatible: Any) -> None:
-    """Let a loop load a checkpoint's ``state_dict``."""
+    """Let a loop load a checkpoint's ``state_dict``, from which the extra state was removed."""
     if _EXTRA_STATE in incompatible.missing_keys:
         incompatible.missing_keys.remove(_EXTRA_STATE)

@@ -28,23 +28,24 @@ ROUND_STEPS = 1000
 
 
 class PolicyIteration(Loop):
-    """Each round fits the method to all the data so far. For a Q evaluator that is one policy evaluation.
+    """A training loop that refits the method on all the data so far in each round.
 
-    With an environment, each round first gathers more data with the exploring policy. On fixed data the loop ends by
-    itself, as `policy_iteration` does: after one round for a control method or a V method.
+    For a method that evaluates Q, such as `LSTD` with ``n_actions``, a round is one step of policy iteration. With an
+    environment, each round first collects more transitions with the exploring policy. On fixed data the loop ends by
+    itself, as `policy_iteration` does. A control method, or one that learns V, then needs only one round.
 
     Args:
         method, env, steps, exploration, evaluate_every, eval_env, grid_points, seed: As for `Loop`.
-        data: Transitions, a re-iterable of them, a file or a folder of ``.npz`` files. With ``env``, where to start.
-            If a run on fixed data is resumed with other data, it learns from those.
-        columns: The arguments with which `Transitions.load` reads a file. Checkpoints keep them for the command line.
-        round_steps: How many steps a round gathers. By default the method decides, and most take 1,000.
-        grow: Whether to gather in every round. Otherwise the data are fixed: ``data``, or else one round of random
-            play.
-        max_iterations: The most rounds on fixed data.
+        data: Transitions, a re-iterable of them, a file, or a folder of ``.npz`` files. With ``env``, these are the
+            initial data. If a run on fixed data is resumed with different data, it learns from the new ones.
+        columns: The arguments with which `Transitions.load` reads a file. Checkpoints record them for the command line.
+        round_steps: The number of steps to collect in each round. By default the method decides; most take 1,000.
+        grow: Whether to collect in every round. If not, the data are fixed: ``data``, or else ``round_steps`` steps of
+            random actions.
+        max_iterations: The maximum number of rounds on fixed data.
 
     Attributes:
-        gathered: The batches that came from the environment. Checkpoints hold them.
+        gathered: The batches that were collected from the environment. Checkpoints include them.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class PolicyIteration(Loop):
                 self.gathered.pop()
                 self._iteration = None
             raise
-        if self._iteration.finished and not (self.grow or self.method.controls):  # whose own fit has warned
+        if self._iteration.finished and not (self.grow or self.method.controls):  # a control method warns itself
             warn_unless_converged("Policy iteration", metrics)
         return metrics
 
@@ -146,14 +147,16 @@ class PolicyIteration(Loop):
         self.gathered = [Transitions(**columns, spaces=Spaces(**spaces)) for columns, spaces in saved["gathered"]]
         self._iteration, self._progress = None, saved["iteration"]
         if self.data is None and saved.get("digest") is not None:
-            raise ValueError("The run learned from logs, which a checkpoint does not name. Pass them again, as --data.")
+            raise ValueError(
+                "The run learned from logs, and a checkpoint does not record which. Pass them again, as --data."
+            )
         if not self.grow and self.data is not None and saved.get("digest") != self._digest:
             self._take_other_data(checkpoint["global_step"], known=saved.get("digest") is not None)
 
     def _take_other_data(self, rounds: int, *, known: bool) -> None:
-        """Add the data to what was learned, or else start again from the present policy.
+        """Prepare to ``update`` the method with new data, or else to restart policy iteration from the current policy.
 
-        ``known`` is whether they are certain to be new. A checkpoint may have no digest to tell by.
+        ``known`` says whether the data are certainly new. It is false if the checkpoint has no digest of its data.
         """
         if not (known or self.finished):
             return
@@ -165,7 +168,7 @@ class PolicyIteration(Loop):
 
     @cached_property
     def _digest(self) -> int | None:
-        """A hash of ``data``, whatever their order and batches."""
+        """A hash of ``data`` that does not depend on the order of the transitions or on how they are batched."""
         if self.data is None:
             return None
         with torch.random.fork_rng(devices=[]):  # a loader may shuffle

@@ -1,4 +1,4 @@
-"""How a resumed run is held to the settings in its checkpoint."""
+"""Checks that a resumed run has the same environment and the same kind of method as its checkpoint."""
 
 import math
 from typing import Any
@@ -17,9 +17,10 @@ def check_same_task(saved: dict[str, Any], present: EnvRecipe | None) -> None:
 
 
 def check_same_parts(saved: Any, present: Any) -> None:
-    """Raise if a change to the method's description would be undone by loading the checkpoint.
+    """Raise if the method differs from the checkpoint's in a way that loading the checkpoint would silently undo.
 
-    The method's own options apply on resume. Its class and its parts must stay, since their state is loaded.
+    Plain options, such as ``lam``, may change on resume. The class, the capacity and submodules such as the features
+    may not, because their state is loaded.
     """
     names = [tree.get("class") or tree.get("foreign") for tree in (saved, present)]
     if names[0] != names[1]:

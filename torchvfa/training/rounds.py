@@ -1,4 +1,4 @@
-"""Running a Trainer by rounds. Each is an epoch of one step, so that all of Lightning's callbacks act on each."""
+"""Adapting a Trainer to rounds. A round is an epoch of one step, so that every Lightning callback acts on each."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ RETURN, GREEDY_RETURN = "policy/return", "policy/greedy_return"
 
 
 def prepare(trainer: pl.Trainer, *, ends_by_itself: bool) -> None:
-    """Replace the defaults that are meant for gradient descent, and refuse what cannot work."""
+    """Replace the Trainer's defaults that are meant for gradient descent, and refuse settings that cannot work."""
     if trainer.precision in ("16-true", "bf16-true"):
         raise ValueError(
             f"precision must leave the method's weights as they are, got {trainer.precision}: least squares cannot be "
@@ -32,13 +32,13 @@ def prepare(trainer: pl.Trainer, *, ends_by_itself: bool) -> None:
 
 
 def stop(trainer: pl.Trainer) -> None:
-    """End the run, even short of ``min_steps`` or ``min_epochs``, since there is nothing left to do."""
+    """End the run, even before ``min_steps`` or ``min_epochs``, since there is nothing left to do."""
     trainer.should_stop = True
     trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
 
 def is_last(trainer: pl.Trainer, rounds: int) -> bool:
-    """Whether the Trainer's limits end the run after so many rounds."""
+    """Whether the Trainer's limits end the run after this many rounds."""
     return trainer.should_stop or rounds in (trainer.max_steps, trainer.max_epochs)
 
 
@@ -57,15 +57,15 @@ def place_between_rounds(checkpoint: dict[str, Any]) -> None:
 
 
 def monitors(trainer: pl.Trainer) -> list[Any]:
-    """The stock callbacks that watch a metric."""
+    """The ``EarlyStopping`` and ``ModelCheckpoint`` callbacks that monitor a metric."""
     stock = (one for one in getattr(trainer, "callbacks", []) if isinstance(one, EarlyStopping | ModelCheckpoint))
     return [one for one in stock if one.monitor]
 
 
 class WatchFreshMetrics(pl.Callback):
-    """Lets a callback that monitors a return sit out the rounds that have none, such as those where no episode ends.
+    """Makes a callback that monitors a return skip the rounds without one, such as those in which no episode ends.
 
-    It would otherwise raise before the first, and later judge each round by an earlier one's.
+    The callback would otherwise raise before the first return is logged, and later act on stale values.
     """
 
     def on_train_epoch_end(self, trainer: pl.Trainer, loop: Any) -> None:

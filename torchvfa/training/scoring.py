@@ -1,4 +1,4 @@
-"""The greedy return of a run, from episodes that are played beside it and that the method never sees."""
+"""Measuring the greedy return during training, on evaluation episodes that the method never learns from."""
 
 import warnings
 from functools import partial
@@ -14,19 +14,20 @@ from torchvfa.data.normalizers import Normalizers
 from torchvfa.methods import Method
 
 EPISODES = 20
-_PACED_EPISODES = 5  # a rough point often says more about a curve than a precise one seldom
+_PACED_EPISODES = 5  # frequent rough estimates make a better learning curve than rare precise ones
 _PACED_CAP = 1000  # with no time limit, an untrained policy would take `EPISODE_CAP` steps in each
 _PACED_SHARE = 0.3  # of the training steps. A greedy step takes about a third of the time of a training step
 
 
 class Scorer:
-    """Scores a method in ``env``, which must not be the environment that it trains in.
+    """Evaluates a method in ``env``, which must be a different object from the training environment.
 
     Args:
-        env: An id, a factory or an environment. None if there is none, for the reason that ``obstacle`` gives.
+        env: An id, a factory or an environment. It is None if there is no environment to evaluate in.
+        obstacle: In that case, the reason.
 
     Attributes:
-        steps: How many steps `paced` has spent.
+        steps: The number of evaluation steps that `paced` has taken.
     """
 
     def __init__(self, env: Environment | None, obstacle: str | None = None) -> None:
@@ -34,7 +35,7 @@ class Scorer:
         self.steps = 0
 
     def check(self, method: Method, training: Collector | None) -> None:
-        """Raise unless the method can be scored."""
+        """Raise unless the method can be evaluated in the environment."""
         if not method.can_act:
             raise ValueError(f"A greedy return needs a method that can act, and this {type(method).__name__} cannot.")
         env = self._prepared(training)
@@ -49,16 +50,16 @@ class Scorer:
         return float(self._play(method, training, episodes, EPISODE_CAP).returns.mean())
 
     def paced(self, method: Method, training: Collector | None, env_steps: int, *, last: bool) -> float | None:
-        """The mean return of a few episodes, if the run has earned them or is at its ``last`` round.
+        """The mean return of a few episodes, or None if evaluation is over its budget and this is not the last round.
 
-        The pace goes by steps rather than by the clock, so that a run logs the same points each time.
+        The budget counts steps instead of time, so that a seeded run logs the same points every time.
         """
         earned = self.steps <= _PACED_SHARE * env_steps
         if self.env is None or not method.can_act or not (earned or last):
             return None
         try:
             returns, steps = self._play(method, training, _PACED_EPISODES, _PACED_CAP)
-        except Exception as error:  # nobody asked for these episodes, so they must not end the run
+        except Exception as error:  # the user did not ask for evaluation, so its failure must not end the run
             self.env, self.obstacle = None, f"its copy failed with {error!r}"
             warnings.warn(f"The greedy return is no longer logged: {self.obstacle}.", RuntimeWarning, stacklevel=1)
             return None
@@ -71,13 +72,13 @@ class Scorer:
             return play(method, env, episodes=episodes, cap=cap)
 
     def _prepared(self, training: Collector | None) -> Any:
-        """An environment that normalises observations as the training one does now."""
+        """The evaluation environment, with the training environment's current normalisation statistics."""
         if self.env is None:
             raise ValueError(f"A greedy return needs a copy of the environment, but {self.obstacle}. Pass eval_env.")
         env = make_env(self.env)
         if not isinstance(env, gym.Env):
             raise TypeError("eval_env must be a single environment, got a vector environment.")
         if training and env.unwrapped is training.env.unwrapped:
-            raise ValueError("eval_env must be another environment than env, whose episode it would cut short.")
+            raise ValueError("eval_env must be another environment than env, or it would cut training episodes short.")
         Normalizers(env).hold(training.normalizers.read() if training else {})
         return env

@@ -12,12 +12,13 @@ MAX_EPISODE_STEPS = 1000
 
 
 class TrajectoryTD(Loop):
-    """Each round gathers fresh experience and calls the method's ``update`` on it.
+    """A training loop that collects new transitions in each round, and calls the method's ``update`` on them.
 
     Args:
         method, env, steps, exploration, evaluate_every, eval_env, grid_points, seed: As for `Loop`.
-        round_episodes: End a round after this many episodes, or after 1,000 steps for each if they run longer.
-        round_steps: End a round after this many steps. With neither, the method decides: most take one episode.
+        round_episodes: End a round after this many episodes, or after 1,000 steps per episode if that is sooner.
+        round_steps: End a round after this many steps. If neither is given, the method decides.
+            Most methods take one episode.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What the fixed bases share, and the two simplest of them."""
+"""The base class of the fixed bases, and the two simplest of them."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ MAX_FEATURES = 1_000_000
 
 
 class Basis(Serializable, nn.Module, abstract=True):
-    """``(..., in_features) -> (..., out_features)``. Float32 states give float32 features, and all others float64.
+    """A fixed feature map, from ``(..., in_features)`` states to ``(..., out_features)`` features.
 
-    A subclass writes `_features`.
+    Float32 states give float32 features, and all other types give float64. A subclass implements `_features`.
     """
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -48,7 +48,7 @@ class Constant(Basis):
     """One feature that is always 1.
 
     Args:
-        in_features: d.
+        in_features: The number of state variables.
     """
 
     def __init__(self, in_features: int) -> None:
@@ -59,10 +59,10 @@ class Constant(Basis):
 
 
 class RawState(Basis):
-    """The state's own coordinates.
+    """The state variables themselves, as features.
 
     Args:
-        in_features: d.
+        in_features: The number of state variables.
     """
 
     def __init__(self, in_features: int) -> None:
@@ -78,10 +78,10 @@ def coalesced(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def counts_per_coordinate(name: str, counts: Any, size: int, minimum: int = 1) -> list[int]:
-    """One count for all coordinates, or one for each, as a list of ``size`` ints."""
+    """Convert one count for all state variables, or one for each, to a list of ``size`` ints."""
     counts = list(counts) if is_list(counts) else [counts] * size
     if len(counts) != size:
-        raise ValueError(f"{name} must be a whole number, or {size} of them, one a coordinate, got {len(counts)}.")
+        raise ValueError(f"{name} must be a whole number, or {size} of them, one per variable, got {len(counts)}.")
     return [check_count(name, count, minimum) for count in counts]
 
 

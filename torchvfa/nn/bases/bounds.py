@@ -1,4 +1,4 @@
-"""The box of states over which a basis is spread."""
+"""The bounds of the region of states that a basis covers."""
 
 import math
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from torchvfa.inputs import as_matrix, as_tensor, check_entries
 Bound = float | Sequence[float]
 
 _UNBOUNDED = 1e30  # some environments write infinity as the largest float32
-_REACH = 3.0  # the length into which each infinite side is squeezed
+_REACH = 3.0  # the length of the interval onto which each infinite side is mapped
 
 
 class Box(nn.Module):
-    """Brings any state into a finite box.
+    """Maps any state into a finite box.
 
-    A state beyond an edge moves onto it. An infinite side is squeezed by an arctangent into three units, measured
-    from the other side if that is finite, and otherwise from zero.
+    States are clipped to finite bounds. An infinite side is mapped by an arctangent onto an interval of length 3, which
+    starts at the opposite bound if that is finite, and otherwise at zero.
 
     Attributes:
         declared: The bounds as they were given, in two lists.
@@ -54,17 +54,17 @@ class Box(nn.Module):
         return state.clamp(*self.corners)
 
     def unit(self, state: Tensor) -> Tensor:
-        """``(..., d)`` states as fractions of the box's sides, which are 0 along a side of no length."""
+        """``(..., d)`` states scaled to [0, 1]ᵈ. A variable whose bounds are equal becomes 0."""
         lower, upper = self.corners
         return (self(state) - lower) / (upper - lower).clamp_min(torch.finfo(lower.dtype).tiny)
 
 
 class OverBox:
-    """Further ways to build a basis whose first two arguments are ``low`` and ``high``."""
+    """Alternative constructors for a basis whose first two arguments are ``low`` and ``high``."""
 
     @classmethod
     def from_space(cls, space: gym.Space, *arguments: Any, **options: Any) -> Self:
-        """IncrementalLSTD the declared bounds of an observation space."""
+        """Build the basis over the declared bounds of an observation space."""
         if not isinstance(space, gym.Space):
             raise TypeError(f"space must be an environment's observation_space, got {type(space).__name__}.")
         flat: Any = gym.spaces.flatten_space(space)
@@ -72,7 +72,7 @@ class OverBox:
 
     @classmethod
     def from_data(cls, data: Any, *arguments: Any, **options: Any) -> Self:
-        """IncrementalLSTD the range of ``(n, d)`` states, of transitions, or of a re-iterable of transitions."""
+        """Build the basis over the range of ``(n, d)`` states, of transitions, or of a re-iterable of transitions."""
         if isinstance(data, Transitions) or isinstance(next(iter(data), None), Transitions):
             states = (side for batch in Batches(data) for side in (batch.state, batch.next_state))
             data = torch.cat([torch.stack(side.aminmax(dim=0)) for side in states])
@@ -85,7 +85,7 @@ def _sides(low: Bound, high: Bound) -> tuple[Tensor, Tensor]:
         for name, side in (("low", low), ("high", high))
     )
     if not len(lower) or not len(upper) or (len(lower) != len(upper) and 1 not in (len(lower), len(upper))):
-        raise ValueError(f"low and high must have one entry a coordinate, got {len(lower)} and {len(upper)}.")
+        raise ValueError(f"low and high must have one entry per state variable, got {len(lower)} and {len(upper)}.")
     lower, upper = torch.broadcast_tensors(lower, upper)
     check_entries("low", lower, lower < _UNBOUNDED, "finite numbers or -inf")
     check_entries("high", upper, (upper >= lower) & (upper > -_UNBOUNDED), "numbers that are at least low")

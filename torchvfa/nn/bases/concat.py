@@ -15,7 +15,7 @@ class Concat(Basis):
 
     Args:
         parts: Modules that have ``in_features`` and ``out_features``.
-        split: Whether the parts share the state's coordinates out in order, rather than each seeing all of them.
+        split: If true, each part in turn takes the next ``in_features`` state variables. Otherwise each takes them all.
     """
 
     def __init__(self, parts: Sequence[nn.Module], *, split: bool = False) -> None:

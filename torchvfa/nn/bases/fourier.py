@@ -12,14 +12,14 @@ from torchvfa.nn.bases.bounds import Bound, Box, OverBox
 
 
 class Fourier(OverBox, Basis):
-    """cos(π c·u) for each c in {0, …, order}ᵈ, where u is the state scaled to [0, 1]ᵈ (Konidaris et al., 2011).
+    """The Fourier basis (Konidaris et al., 2011): cos(π c·u) for each c in {0, …, order}ᵈ.
 
-    The first feature is constant.
+    Here u is the state scaled to [0, 1]ᵈ. The first feature is constant.
 
     Args:
-        low, high: The bounds of each coordinate, which may be infinite. A state beyond an edge counts as on it.
+        low, high: The bounds of each state variable, which may be infinite. States are clipped to them.
         order: The highest frequency.
-        coupling: The most coordinates that one feature depends on. None allows all, for (order + 1)ᵈ features.
+        coupling: The most state variables that one feature depends on. None allows all, for (order + 1)ᵈ features.
 
     Attributes:
         frequencies: ``(k, d)``, each feature's c.
@@ -56,8 +56,8 @@ class RandomFourier(Basis):
     """Random cosines whose inner products approach exp(−½‖(x − y)/width‖²) (Rahimi & Recht, 2007).
 
     Args:
-        in_features, out_features: d and k.
-        width: A float, or one for each coordinate, in the state's units. An infinite one ignores its coordinate.
+        in_features, out_features: The number of state variables, and of features.
+        width: The kernel's length scale: a float, or one for each state variable. An infinite one ignores its variable.
         seed: Fixes the frequencies and phases.
     """
 

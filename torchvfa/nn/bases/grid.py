@@ -1,4 +1,4 @@
-"""Gaussian units on regular grids."""
+"""Gaussian radial basis functions on regular grids."""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from torchvfa.nn.rbf import RBF
 
 
 class RBFGrid(OverBox, RBF):
-    """An `RBF` layer whose frozen units lie on one grid, or on several of different scales, from edge to edge.
+    """A fixed `RBF` layer whose centres lie on a regular grid, or on several grids of different scales.
 
     Args:
-        low, high: The bounds of each coordinate, which may be infinite. A state beyond an edge counts as on it.
+        low, high: The bounds of each state variable, which may be infinite. States are clipped to them.
         points: The number of centres along a side, or a list with one entry for each grid, such as ``[2, 4, 8]``.
-            An entry may itself hold a number for each coordinate: ``[[4, 8]]`` is one grid of 4 × 8.
+            An entry may itself hold a number for each state variable: ``[[4, 8]]`` is one grid of 4 × 8.
         overlap: Each unit's width, as a multiple of its grid's spacing.
         normalize: Whether to scale the outputs to sum to one.
     """

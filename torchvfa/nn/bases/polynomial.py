@@ -15,7 +15,7 @@ class Polynomial(OverBox, Basis):
     """Every monomial up to a total degree, in the state scaled to [−1, 1]ᵈ: 1, x, y, x², xy, y², …
 
     Args:
-        low, high: The bounds of each coordinate, which may be infinite. A state beyond an edge counts as on it.
+        low, high: The bounds of each state variable, which may be infinite. States are clipped to them.
         degree: The highest total degree.
     """
 

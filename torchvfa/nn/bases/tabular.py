@@ -12,10 +12,10 @@ from torchvfa.nn.bases.base import Basis, check_size, counts_per_coordinate, is_
 
 
 class OneHot(Basis):
-    """One indicator for each state. A coordinate is rounded to the nearest of 0, …, size − 1.
+    """One indicator for each state. Each state variable is rounded to the nearest of 0, …, size − 1.
 
     Args:
-        size: The number of states, or for several coordinates the number of values that each takes.
+        size: The number of states, or for several state variables the number of values that each takes.
     """
 
     def __init__(self, size: int | Sequence[int]) -> None:
@@ -29,7 +29,7 @@ class OneHot(Basis):
 
 
 class Lookup(Basis):
-    """Given features for each state. The state is rounded to the nearest row.
+    """Features from a table with a row for each state. The state is rounded to the nearest row number.
 
     Args:
         table: ``(states, k)``.

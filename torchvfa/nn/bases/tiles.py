@@ -15,14 +15,14 @@ _CHUNK_ENTRIES = 2**16  # rows × tilings that stay in cache
 
 
 class TileCoding(OverBox, Basis):
-    """Shifted grids of indicators, as a sparse COO tensor with exactly one 1 for each tiling in every row.
+    """Tile coding. The features are a sparse COO tensor, with exactly one active tile per tiling for each state.
 
     Tilings are shifted by odd multiples of 1/tilings of a tile, which avoids artefacts along the diagonal (Sutton &
-    Barto, 2018, section 9.5.4). Each has one more tile a side than ``tiles``, to cover the shift.
+    Barto, 2018, section 9.5.4). Each has one more tile per side than ``tiles``, to cover the shift.
 
     Args:
-        low, high: The bounds of each coordinate, which may be infinite. A state beyond an edge counts as on it.
-        tiles: How many tiles span a side: one number, or one for each coordinate.
+        low, high: The bounds of each state variable, which may be infinite. States are clipped to them.
+        tiles: How many tiles span a side: one number, or one for each state variable.
         tilings: The number of grids. A power of two that is at least 4d covers the space best.
         max_features: If there are more tiles than this, they are hashed into this many features.
         seed: Fixes the hash.
@@ -59,7 +59,7 @@ class TileCoding(OverBox, Basis):
         self.register_buffer("multipliers", multipliers)
 
     def indices(self, state: Any) -> Tensor:
-        """The ``(..., tilings)`` features that are on at ``(..., d)`` states, in rising order."""
+        """The ``(..., tilings)`` indices of the active tiles at ``(..., d)`` states, in ascending order."""
         state = as_states("state", state, self.in_features)
         return self._entries(state.reshape(-1, self.in_features))[1].view(*state.shape[:-1], self.tilings)
 
