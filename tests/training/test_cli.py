@@ -355,3 +355,16 @@ def test_two_ranks_share_the_work(tmp_path):
 def test_an_import_loads_only_what_it_needs(module, absent):
     script = f"import sys, torchvfa.{module}; print({absent} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_missing_package_is_named_in_one_plain_line(tmp_path, monkeypatch):
+    def unavailable():
+        raise gym.error.DependencyNotInstalled('Run `pip install "gymnasium[mujoco]"`')
+
+    monkeypatch.setitem(gym.registry, "Heavy-v0", gym.envs.registration.EnvSpec("Heavy-v0", unavailable))
+    with pytest.raises(SystemExit, match=r"^torchvfa: error: Heavy-v0 needs another package\. Run .*mujoco\]\"`$"):
+        main(["fit", "--env", "Heavy-v0"])
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    (table := tmp_path / "logs.csv").write_text("s,a,r\n0,0,0\n1,1,1\n")
+    with pytest.raises(SystemExit, match=r"^torchvfa: error: (?!ImportError).*pip install .torchvfa\[tables\].$"):
+        main(["fit", "--data", str(table), "--state", "s", "--action", "a", "--reward", "r"])

@@ -59,6 +59,8 @@ def make_env(env: Environment | EnvSpec, **options: Any) -> gym.Env | VectorEnv:
         return made
     try:
         return gym.make(env, **options)
+    except gym.error.DependencyNotInstalled as error:
+        raise ValueError(f"{getattr(env, 'id', env)} needs another package. {error}") from None
     except (gym.error.Error, ImportError) as error:
         raise ValueError(f"env must be the id of an installed Gymnasium environment, got {env!r}: {error}") from None
 
