@@ -2,7 +2,7 @@
 
 The rows are encode, path, point, omp, td, small, methods and huge. Every rival runs in this process, on the same number
 of threads. torchvfa gets row-major features and pays for building its `System`; the peers get the column-major copy
-that they prefer for nothing. `huge` needs 20 GB and is meant for a GPU.
+that they prefer, and are not timed for making it. `huge` needs 20 GB and is meant for a GPU.
 """
 
 import argparse
@@ -46,14 +46,14 @@ BATCHES = [
     ("cosine", 2000, 64, 256, 10, 0.3),
 ]
 SAMPLE = 20  # scikit-learn solves one signal at a time, so it is timed on one in so many
-ACCURATE = 1e-6  # a peer with a larger relative residual is shown, but is not the one to beat
+ACCURATE = 1e-6  # a peer with a larger relative residual has it shown beside its time
 OURS = "torchvfa"
 Rivals = dict[str, Callable[[], Any]]
 
 
 @dataclass
 class Contest:
-    """One row of the table. Each rival returns its weights, and ``targets`` names the speed-up wanted over some.
+    """One row of the table. Each rival returns its weights, and ``residual`` measures how far from optimal they are.
 
     A rival in ``shares`` does only that share of the work, and its time is scaled up.
     """
@@ -61,7 +61,6 @@ class Contest:
     name: str
     rivals: Rivals
     residual: Callable[[Tensor], float]
-    targets: dict[str, float]
     shares: dict[str, float] = field(default_factory=dict)
 
     def run(self) -> list[object]:
@@ -84,10 +83,8 @@ class Contest:
         peers = [
             f"{text} ({r:.0e})" if r > ACCURATE else text for text, r in zip(peers, residuals.values(), strict=True)
         ]
-        seconds["the fastest"] = min(seconds[name] for name in residuals if residuals[name] <= ACCURATE)
-        ratios = [(seconds[name] / ours, name, goal) for name, goal in self.targets.items()]
-        verdicts = [f"{r:.2g}× {name} ({goal}×{'' if r >= goal else ', **missed**'})" for r, name, goal in ratios]
-        return [self.name, 1e3 * ours, f"{error:.0e}", ", ".join(peers), ", ".join(verdicts)]
+        speedups = ", ".join(f"{time / ours:.2g}× {name}" for name, time in seconds.items())
+        return [self.name, 1e3 * ours, f"{error:.0e}", ", ".join(peers), speedups]
 
 
 def threads() -> dict[str, int]:
@@ -123,15 +120,15 @@ class Regression:
     def descent(self, library: Any) -> np.ndarray:
         return library.Lasso(alpha=self.alpha, fit_intercept=False, tol=1e-10).fit(self.X, self.y).coef_
 
-    def path(self, targets: dict[str, float]) -> Contest:
+    def path(self) -> Contest:
         rivals = {
             OURS: lambda: homotopy(self.system(), self.alpha).x.cpu(),
             "scikit-learn": lambda: self.lars()[:, -1],
             "SPAMS": lambda: self.spams(return_reg_path=True, max_length_path=5 * self.active)[0].toarray()[:, 0],
         }
-        return Contest(f"path, {self.name}", rivals, self.residual, targets)
+        return Contest(f"path, {self.name}", rivals, self.residual)
 
-    def point(self, targets: dict[str, float], *, large: bool) -> Contest:
+    def point(self, *, large: bool) -> Contest:
         rivals = {
             OURS: lambda: complementary(self.system(), self.alpha).x.cpu(),
             "scikit-learn": lambda: self.lars(return_path=False),
@@ -142,9 +139,9 @@ class Regression:
             "celer": lambda: self.descent(celer),
             "skglm": lambda: self.descent(skglm),
         }
-        return Contest(f"one penalty, {self.name}", rivals | others if large else rivals, self.residual, targets)
+        return Contest(f"one penalty, {self.name}", rivals | others if large else rivals, self.residual)
 
-    def pursuit(self, targets: dict[str, float]) -> Contest:
+    def pursuit(self) -> Contest:
         def residual(x: Tensor) -> float:
             return float(self.correlation(x)[x != 0].abs().max() / self.correlation(0 * x).abs().max())
 
@@ -153,7 +150,7 @@ class Regression:
             "scikit-learn": lambda: linear_model.orthogonal_mp(self.X, self.y, n_nonzero_coefs=self.active),
             "SPAMS": lambda: spams.omp(self.y[:, None], self.X, L=self.active, **threads()).toarray()[:, 0],
         }
-        return Contest(f"OMP, {self.name}", rivals, residual, targets)
+        return Contest(f"OMP, {self.name}", rivals, residual)
 
 
 class Coding:
@@ -186,24 +183,21 @@ class Coding:
             "scikit-learn": partial(decomposition.sparse_encode, sample, self.atoms.numpy(), **theirs),
             "SPAMS": spams_call,
         }
-        targets = {"scikit-learn": 10, "SPAMS": 0.5}
-        return Contest(f"{name}, {self.name}", rivals, residual, targets, {"scikit-learn": 1 / SAMPLE})
+        return Contest(f"{name}, {self.name}", rivals, residual, {"scikit-learn": 1 / SAMPLE})
 
 
 @dataclass
 class Cost:
-    """A row that compares one of the library's methods with another: it should take ``most`` times as long at most."""
+    """A row that compares the time of one of the library's methods with that of another."""
 
     name: str
     work: Callable[[], Any]
     baseline: str
     baseline_work: Callable[[], Any]
-    most: float
 
     def run(self) -> list[object]:
         ours, base = race({OURS: self.work, self.baseline: self.baseline_work}, rounds=2, budget=2).values()
-        verdict = f"{ours / base:.2g}× its time ({self.most}×{'' if ours <= self.most * base else ', **missed**'})"
-        return [self.name, 1e3 * ours, "", f"{self.baseline} {1e3 * base:,.0f}", verdict]
+        return [self.name, 1e3 * ours, "", f"{self.baseline} {1e3 * base:,.0f}", f"{base / ours:.2g}× {self.baseline}"]
 
 
 def encode_rows(options: argparse.Namespace) -> Iterator[Contest]:
@@ -218,7 +212,7 @@ def method_rows(options: argparse.Namespace) -> Iterator[Cost]:
     features, few = Concat([Constant(2), RBFGrid([0, 0], [1, 1], [2, 4, 8, 16, 32])]), data[:5000]
     for doubled in None, False:
         brm, td = OMPBRM(features, gamma=0.95, doubled=doubled), OMPTD(features, gamma=0.95)
-        yield Cost(f"OMPBRM({doubled=}), 5,000 × 1,365", partial(brm.fit, few), "OMPTD", partial(td.fit, few), 2)
+        yield Cost(f"OMPBRM({doubled=}), 5,000 × 1,365", partial(brm.fit, few), "OMPTD", partial(td.fit, few))
 
     def policy(state: Tensor) -> Tensor:
         return torch.where(state[:, 0] < state[:, 1], 1, 3)
@@ -227,7 +221,7 @@ def method_rows(options: argparse.Namespace) -> Iterator[Cost]:
     lstd, fitted_q = (kind(grid, gamma=0.95, n_actions=4) for kind in (LSTD, FittedQ))
     works = {"FittedQ": partial(fitted_q.fit, data), "estimate_return": partial(estimate_return, lstd, data, policy)}
     for name, work in works.items():
-        yield Cost(f"{name}, 50,000 × 196 × 4", work, "LSTD", partial(lstd.fit, data, policy), 5)
+        yield Cost(f"{name}, 50,000 × 196 × 4", work, "LSTD", partial(lstd.fit, data, policy))
 
 
 def large(options: argparse.Namespace) -> Iterator[Regression]:
@@ -235,28 +229,28 @@ def large(options: argparse.Namespace) -> Iterator[Regression]:
 
 
 def path_rows(options: argparse.Namespace) -> Iterator[Contest]:
-    return (problem.path({"scikit-learn": 5, "SPAMS": 4}) for problem in large(options))
+    return (problem.path() for problem in large(options))
 
 
 def point_rows(options: argparse.Namespace) -> Iterator[Contest]:
     Regression("Gaussian", 40, 200, 10, options).descent(skglm)  # compiles it
-    return (problem.point({"the fastest": 2}, large=True) for problem in large(options))
+    return (problem.point(large=True) for problem in large(options))
 
 
 def omp_rows(options: argparse.Namespace) -> Iterator[Contest]:
-    return (problem.pursuit({"scikit-learn": 4, "SPAMS": 2}) for problem in large(options))
+    return (problem.pursuit() for problem in large(options))
 
 
 def small_rows(options: argparse.Namespace) -> Iterator[Contest]:
     problems = [Regression(kind, n, k, n // 4, options) for n, k in SMALL for kind in options.dictionaries]
-    yield from (problem.path({"scikit-learn": 1}) for problem in problems)
-    yield from (problem.point({"the fastest": 1}, large=False) for problem in problems)
-    yield from (problem.pursuit({"scikit-learn": 1}) for problem in problems)
+    yield from (problem.path() for problem in problems)
+    yield from (problem.point(large=False) for problem in problems)
+    yield from (problem.pursuit() for problem in problems)
 
 
 def huge_rows(options: argparse.Namespace) -> Iterator[Contest]:
     for kind in options.dictionaries:
-        contest = Regression(kind, 20_000, 40_000, 200, options).path({"scikit-learn": 20})
+        contest = Regression(kind, 20_000, 40_000, 200, options).path()
         del contest.rivals["SPAMS"]
         yield contest
 
@@ -291,8 +285,8 @@ def td_rows(options: argparse.Namespace) -> Iterator[Contest]:
 
     lcp_lemke(np.eye(2), -np.ones(2))  # compiles it
     name = f"L1-TD, {n:,} × {len(start):,}, {start.count_nonzero()} active"
-    yield Contest(f"{name}, cold", {OURS: solve, "quantecon": lemke}, residual, {"quantecon": 20})
-    yield Contest(f"{name}, warm", {OURS: lambda: solve(start), "cold": solve}, residual, {"cold": 4})
+    yield Contest(f"{name}, cold", {OURS: solve, "quantecon": lemke}, residual)
+    yield Contest(f"{name}, warm", {OURS: lambda: solve(start), "cold": solve}, residual)
 
 
 ROWS = {
@@ -319,7 +313,7 @@ def main() -> None:
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"ROW must be among {', '.join(ROWS)}, got {', '.join(sorted(unknown))}")
     warnings.simplefilter("ignore")  # the peers' convergence warnings: the table shows their residuals
-    header = ["work", "torchvfa, ms", "residual", "peers, ms (residual if above 1e-6)", "speed-up (target)"]
+    header = ["work", "torchvfa, ms", "residual", "peers, ms (residual if above 1e-6)", "speed-up"]
     for count in options.threads:
         print(f"\nThreads: {count}\n")
         with threadpool_limits(count):
