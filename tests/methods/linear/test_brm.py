@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from tests.methods.tabular import Chain, boyan, mostly_right, one_hot
 from tests.methods.truth.suite import Truth
 from torchvfa import Transitions
 from torchvfa.methods import BRM, OMPBRM, pair_up
+from torchvfa.nn import Polynomial, RBFGrid
 
 
 class TestStateValues(MethodContract):
@@ -74,6 +76,29 @@ def test_so_do_neighbours_however_far(kind, d):
     method = kind(torch.clone, gamma=0.9)
     method.fit(data)
     assert method.weights[0].item() == pytest.approx(1 / 0.19, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", [BRM, OMPBRM])
+def test_unreliable_neighbours_do_not_spoil_a_random_walks_values(kind):
+    """Around a ring, steps of deviation σ turn cos(x) into exp(−σ²/2)·cos(x), which gives the values."""
+    angle = (0.3 * torch.randn(4001).double()).cumsum(0) % (2 * torch.pi)
+    data = Transitions(state=angle[:-1], next_state=angle[1:], reward=angle[:-1].cos(), terminated=torch.zeros(4000))
+    method = kind(RBFGrid([0], [2 * torch.pi], [4, 8, 16, 32]), gamma=0.95)
+    method.fit(data)
+    exact = angle.cos() / (1 - 0.95 * math.exp(-(0.3**2) / 2))
+    assert (method(angle[:, None]) - exact).norm() < 0.2 * exact.norm()
+
+
+def test_repeated_states_give_the_least_residual_of_the_empirical_model():
+    """Three features cannot represent 20 states' values, so this is not LSTD's answer."""
+    data, features = Chain().walk(100, 100), Polynomial([0], [19], 2)
+    state, phi = data.state[:, 0].long(), features(data.state.double())
+    members = one_hot(20)(data.state).double()
+    means = members @ torch.linalg.lstsq(members, phi - 0.9 * features(data.next_state.double())).solution
+    method = BRM(features, gamma=0.9)
+    method.fit(data)
+    assert state.bincount().min() >= 16
+    assert_close(method.weights, torch.linalg.lstsq(means, data.reward).solution)
 
 
 def test_deterministic_transitions_are_their_own_second_draw():

@@ -59,7 +59,7 @@ def borrowed_terms(draws: SecondDraws, chunk: Chunk, backup: Backup, weights: Te
     def sums(phi: Tensor, coefficients: Tensor, scale: Tensor) -> Tensor:
         return torch.cat([draws.sums(phi, scale * column).to_dense() for column in coefficients.T], 1)
 
-    successors = sums(chunk.next_phi, ahead, draws.share)[draws.donor]
+    successors = sums(chunk.next_phi, ahead, draws.reliability * draws.share)[draws.donor]
     steps = sums(chunk.phi, own, weights) - sums(chunk.next_phi, ahead, weights)
     return successors.T @ steps, successors.T @ draws.sums(chunk.data.reward[:, None], weights)
 

@@ -127,9 +127,13 @@ class ResidualSystem(TDSystem):
         add_residuals(moments, chunk, backup, self._partner is not None)
 
     def _norms(self) -> Tensor:
+        return self._column_norms(self._ahead)
+
+    def _column_norms(self, aheads: Tensor) -> Tensor:
+        """The norms of the columns of X, with ``(n, outputs)`` coefficients ``aheads`` on the successors' features."""
         design, weights, norms = self.design, self._weights[:, 0], []
         size = len(weights) if design.chunk.phi.is_sparse else _CACHED_ENTRIES // design.k + 1
-        for own, ahead in zip(self._own.T, self._ahead.T, strict=True):
+        for own, ahead in zip(self._own.T, aheads.T, strict=True):
             level = own - ahead
             squares = design.mean.square() * (weights @ level.square())
             for rows in (weights * (own + ahead)).nonzero()[:, 0].split(size):
@@ -169,6 +173,9 @@ class BorrowingSystem(ResidualSystem):
 
     def _add(self, moments: Moments, chunk: Chunk, backup: Backup) -> None:
         moments.add(chunk, backup)
+
+    def _norms(self) -> Tensor:
+        return self._column_norms(self._draws.reliability * self._ahead)
 
     def _left_ahead(self, errors: Tensor) -> Tensor:
         return super()._left_ahead(self._draws.lend(errors))
