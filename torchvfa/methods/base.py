@@ -93,7 +93,7 @@ class Method(Serializable, FittedModule, abstract=True):
     def update(self, data: Data, policy: Policy | None = None) -> Diagnostics:
         """Go on learning from more transitions. On an error the method stays as it was."""
         with self.transaction():
-            return [self._update(batch, policy) for batch in self.checked_batches(data)][-1]
+            return [self._update(batch, policy) for batch in Batches(data, self._check_batch)][-1]
 
     def prepare(self, data: Data) -> Evaluator:
         """The method with its data, for evaluating one policy after another. Policy iteration works through this."""

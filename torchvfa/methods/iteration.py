@@ -21,13 +21,15 @@ from torchvfa.methods.core import Diagnostics, DivergenceError
 from torchvfa.methods.core.coverage import RandomPlay
 from torchvfa.methods.core.diagnostics import CONVERGED, warn_unless_converged
 from torchvfa.methods.linear import FittedQ, LinearMethod
+from torchvfa.methods.linear.contraction import PRIOR_ROWS
 from torchvfa.solvers import SolverError
 
 MAX_ITERATIONS = 30  # LSPI converges in about ten, where it converges at all
 _NEAR_TIES = 0.01  # of the greedy actions' total lead: a cycle among policies that differ by less has converged
 _OVERSHOOT = 0.25  # of the values' range: smooth features ring by less than this beyond the returns' bounds
 _SLACK = 0.01  # of their size: values that are nearly constant have no range to ring in
-_GUIDE_SWEEPS = 64  # they cost about as much as the policy iteration that they repair
+_GUIDE_SWEEPS = 256  # of value iteration in a restart. With 64 or 128, corridors of 30 to 60 cells still went wrong
+_PATIENCE = MAX_ITERATIONS // 2  # iterations that may need the largest ridge, before a restart that needs the rest
 _MOST_GUIDED = 1000  # weights: value iteration regresses on all of them at once
 
 
@@ -149,12 +151,16 @@ class Iteration:
             "policy/cycle_length": progress.cycle_length,
             "value/optimality_error": error,
         }
+        # A fixed point that needs the largest ridge may repel value iteration, and then its policy is often trapped.
+        suspect = diagnostics.get("solver/prior_rows") == PRIOR_ROWS[-1]
         if not progress.finished:
+            if suspect and len(progress.errors) >= _PATIENCE and not progress.cycle_length:
+                self._plan_guide()
             return diagnostics | {CONVERGED: 0.0}
         settled, plausible = not changes or (progress.cycle_length and self._tied(changed)), self._plausible()
-        if not (settled and plausible):
+        if suspect or not (settled and plausible):
             self._plan_guide()
-        converged = settled and plausible and diagnostics.get(CONVERGED, 1)
+        converged = progress.finished and settled and plausible and diagnostics.get(CONVERGED, 1)
         return diagnostics | {CONVERGED: float(converged), "value/out_of_bounds": float(not plausible)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -187,8 +193,9 @@ class Iteration:
                 break
             counts += data.action.bincount(minlength=len(counts)).to(counts.device)
         blanks, all_counts = zip(*self.evaluator.communicator.gather((blank, counts)), strict=True)
+        tried = torch.stack(all_counts).any(0)
         try:
-            return self.evaluator.evaluate(RandomPlay(torch.stack(all_counts).any(0))) if all(blanks) else None
+            return self.evaluator.evaluate(RandomPlay(len(tried), lambda _: tried)) if all(blanks) else None
         except (DivergenceError, SolverError):  # the greedy policy may fare better, since its ridge can rise
             return None
 
@@ -210,6 +217,7 @@ class Iteration:
         method = self.method
         assert isinstance(method, LinearMethod)
         guide = FittedQ(method.features, gamma=method.gamma, n_actions=method.n_actions, max_sweeps=_GUIDE_SWEEPS)
+        guide.prior_rows = (0.0,)  # sweeps that diverge without a ridge are no better a guide with one
         try:
             guide.to(method.device).prepare(self.evaluator.batches).evaluate()
         except DivergenceError:

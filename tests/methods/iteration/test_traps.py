@@ -36,6 +36,17 @@ def test_a_few_smooth_features_find_the_goal(kind, features, gamma):
     assert method(torch.arange(9)).max() < 0
 
 
+@pytest.mark.parametrize(
+    ("cells", "points", "gamma", "seed"), [(20, 4, 0.99, 2), (40, 4, 1, 1), (40, 4, 1, 2), (60, 8, 1, 0)]
+)
+def test_a_fixed_point_that_repels_value_iteration_is_left(cells, points, gamma, seed):
+    """On these samples plain LSPI ends on a policy that walks into the wall, and values it above reaching the goal."""
+    torch.manual_seed(seed)
+    method = LSTD(RBFGrid([0], [cells], points), gamma=gamma, n_actions=2)
+    policy_iteration(method, corridor(cells))
+    assert method.policy(torch.arange(cells)).all()
+
+
 @pytest.mark.parametrize("cells", [9, 40])
 @pytest.mark.parametrize("kind", [LSTD, OMPTD, LCTD, LARSTD])
 def test_indicators_give_the_undiscounted_values(kind, cells):

@@ -87,6 +87,31 @@ def test_steps_through_logs_do_not_prefer_an_absent_action_until_it_turns_up(kin
     assert method.act([0.5]) == 0
 
 
+@pytest.mark.parametrize("features", [partial(TileCoding, [0], [1], 6, 4), partial(RBFGrid, [0], [1], 12)])
+@pytest.mark.parametrize("kind", [SARSA, TD, TDC])
+def test_nor_do_they_prefer_an_action_where_the_logs_never_took_it(kind, features):
+    """Action 0 costs 2 and is logged only below 0.4. Action 1 costs 1, so it is best everywhere, and worth −2."""
+    method = kind(features(), gamma=0.5, n_actions=2)
+    for _ in range(8 if kind is TDC else 3):  # gradient TD is slower
+        state = torch.rand(601).double()
+        data = logs(((torch.rand(600) < 0.5) | (state[:-1] > 0.4)).long(), state)
+        method.update(
+            data.with_reward(data.action.double() - 2)[torch.randperm(600)]
+        )  # no next actions for SARSA to follow
+    assert method.policy(GRID[(GRID - 0.4).abs() > 0.1]).all()  # at the edge, action 0 is tried but slow to learn
+    assert_close(method(GRID)[:, 1], torch.full_like(GRID, -2), rtol=0.05, atol=0)
+    assert not method.exploring_policy(GRID[GRID > 0.6]).any()  # loops still seek what is untried
+
+
+def test_an_update_keeps_what_fit_knew_of_untried_actions():
+    state = torch.rand(1001).double()
+    data = logs(((torch.rand(1000) < 0.5) | (state[:-1] > 0.4)).long(), state)
+    method = SARSA(RBFGrid([0], [1], 12), gamma=0.5)
+    method.fit(data.with_reward(data.action.double() - 2 - 3 * (state[:-1] > 0.6)))
+    method.update(data.with_reward(data.action.double() - 2)[:1])
+    assert method.policy(GRID).all()
+
+
 def test_greedy_play_still_explores_by_optimism():
     method, tried = SARSA(Constant(1), gamma=0.5, n_actions=3), []
     for _ in range(3):

@@ -54,7 +54,10 @@ class Backup:
         """The backup of Q from the action that the data took next, or from ``at_cuts`` where they show none."""
         assert data.action is not None
         probs, cuts = one_hot(data.action.roll(-1), n_actions).double(), ~data.continues
-        probs[cuts] = next_probs(at_cuts, data[cuts], n_actions)
+        legal = data.next_legal
+        probs[cuts] = action_probabilities(
+            at_cuts, data.next_state[cuts], n_actions, None if legal is None else legal[cuts]
+        )
         return cls.toward(data, probs, gamma=gamma, lam=lam)
 
     @classmethod

@@ -6,6 +6,8 @@ are one for each feature: how much of a state's description an action has no dat
 Empty gaps mean that every action was tried everywhere.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -22,14 +24,18 @@ _NEVER = 1e100  # more than any state's features can miss
 
 
 class RandomPlay(UniformPolicy):
-    """Takes each legal action alike, of those that the data take if there are any."""
+    """The uniform policy over the legal actions that were tried, or over all legal ones where none was.
 
-    def __init__(self, taken_actions: Tensor) -> None:
-        super().__init__(len(taken_actions))
-        self.taken = taken_actions
+    Args:
+        tried: From ``(n, d)`` states to flags that broadcast to ``(n, n_actions)``.
+    """
+
+    def __init__(self, n_actions: int, tried: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(n_actions)
+        self.tried = tried
 
     def __call__(self, state: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        allowed = self.taken.to(state.device).expand(len(state), -1)
+        allowed = self.tried(state).to(state.device).expand(len(state), -1)
         return super().__call__(state, allowed if action_mask is None else narrow(action_mask, allowed))
 
 
@@ -39,7 +45,7 @@ def find_gaps(scales: FeatureScales) -> Tensor:
         return scales.count.new_empty(0)
     (missed, heights, shares), taken = _missed(scales), scales.action_counts > 0
     if not missed.any():
-        return absent_actions(taken)
+        return heights.new_empty(0) if taken.all() else (~taken)[None].double()
     typical = (shares * (shares < _LOCAL)).sum().clamp_min(1)
     return torch.cat([(missed / (heights * typical)).T, ~taken[None]])
 
@@ -63,11 +69,6 @@ def _missed(scales: FeatureScales) -> tuple[Tensor, Tensor, Tensor]:
     seen, reached = squares / heights.square(), (squares / magnitudes).nan_to_num(0)
     missed = (seen < _FEW * seen.amax(0).clamp_max(1)) | ((shares < _LOCAL) & (reached < _TAIL * reached.amax(0)))
     return missed & (scales.action_counts[:, None] > 0), heights, shares
-
-
-def absent_actions(taken: Tensor) -> Tensor:
-    """The gaps that say only which actions were never taken, given ``(n_actions,)`` flags of those that were."""
-    return (~taken)[None].double() if not taken.all() else taken.new_empty(0, dtype=torch.float64)
 
 
 def tried_actions(phi: Tensor, gaps: Tensor) -> Tensor:

@@ -30,20 +30,17 @@ class FeatureScales(FittedModule):
 
     def add(self, phi: Tensor, action: Tensor | None = None) -> None:
         """Add ``(m, k)`` features, dense or sparse. With several outputs, ``action`` says which each trains."""
-        sizes, ones = phi.abs(), self.count.new_ones(len(phi))
-        self.count += len(phi)
-        if len(self.by_action) > 1 and action is not None:
-            own = ones.new_zeros(len(self.by_action), len(phi)).scatter_(0, action[None], 1)
-            parts = torch.stack([_weighted_sums(own, sizes), _weighted_sums(own, sizes.mul_(sizes))], 1)
-            self.by_action += parts
-            self.action_counts += own.sum(1)
-            self.sums[1:] += parts.sum(0)
-        else:
-            self.sums[1] += sizes.t() @ ones
-            self.sums[2] += sizes.mul_(sizes).t() @ ones
-        if len(self.signed):
-            self.signed += phi.t() @ ones
-        self.sums[0] += sizes.sign_().t() @ ones
+        outputs = len(self.by_action)
+        action = action if outputs > 1 else None
+        parts = _sums(phi, action, outputs)
+        totals = parts.sum(1)
+        self.count.add_(len(phi))
+        self.sums.add_(totals[:3])
+        if len(self.signed):  # empty in a method from a format 1 file
+            self.signed.add_(totals[3])
+        if action is not None:
+            self.by_action.add_(parts[1:3].transpose(0, 1))
+            self.action_counts.add_(action.bincount(minlength=outputs))
 
     @property
     def mean_squares(self) -> Tensor:
@@ -90,5 +87,16 @@ class FeatureScales(FittedModule):
         return heights, shown, heights[shown].median() if shown.any() else heights.max()
 
 
-def _weighted_sums(weights: Tensor, phi: Tensor) -> Tensor:
-    return (phi.t() @ weights.T).T if phi.is_sparse else weights @ phi
+def _sums(phi: Tensor, action: Tensor | None, outputs: int) -> Tensor:
+    """``(4, outputs, k)``: the sums of |φ|⁰, |φ|, φ² and φ for each action."""
+    (m, k), outputs = phi.shape, 1 if action is None else outputs
+    if phi.is_sparse:
+        phi = phi.coalesce()
+        (row, column), values = phi.indices(), phi.values()
+        terms = torch.stack([values.sign().abs_(), values.abs(), values.square(), values])
+        place = column if action is None else column + k * action[row]
+        return values.new_zeros(4, outputs * k).index_add_(1, place, terms).view(4, outputs, k)
+    own = phi.new_ones(1, m) if action is None else phi.new_zeros(outputs, m).scatter_(0, action[None], 1)
+    sizes = phi.abs()
+    magnitudes, squares = own @ sizes, own @ sizes.mul_(sizes)
+    return torch.stack([own @ sizes.sign_(), magnitudes, squares, own @ phi])

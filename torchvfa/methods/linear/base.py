@@ -70,6 +70,10 @@ class LinearMethod(Method, abstract=True):
         phi = self._phi(state)
         return avoid_gaps(phi @ self.weights, phi, self.gaps)
 
+    def _weight_matrix(self, k: int) -> Tensor:
+        """The ``(k, outputs)`` weights, which are zero before the first fit."""
+        return self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1)
+
     def _set_weights(self, weights: Tensor) -> None:
         """Adopt ``(k, outputs)`` weights, where V has one output."""
         self.weights = (weights if self.n_actions else weights[:, 0]).contiguous()

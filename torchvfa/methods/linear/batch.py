@@ -92,10 +92,6 @@ class BatchMethod(LinearMethod, abstract=True):
                 stacklevel=4,
             )
 
-    def _weight_matrix(self, k: int) -> Tensor:
-        """The ``(k, outputs)`` weights, which are zero before the first fit."""
-        return self.weights.view(k, -1) if len(self.weights) else self.weights.new_zeros(k, self.n_actions or 1)
-
     def _backup(self, chunk: Chunk, target: Target) -> Backup:
         return chunk.backup(target, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions, gaps=self.gaps)
 

@@ -64,6 +64,7 @@ class FittedQ(BatchMethod):
     """
 
     controls = True
+    prior_rows: tuple[float, ...] = PRIOR_ROWS  # the default ridges, which are tried in turn
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class FittedQ(BatchMethod):
         greedy = _GreedyMoments(table, torch.zeros_like(target), self.gamma)
         projection = Projection.of(table, greedy.moments, self.ridge)
         self.gaps = find_gaps(projection.scales)
-        for prior_rows in PRIOR_ROWS if self.ridge is None else [0]:
+        for prior_rows in self.prior_rows if self.ridge is None else [0]:
             with contextlib.suppress(_Runaway):
                 progress = self._iterate(greedy, projection, projection.prior(prior_rows, table, self.gamma))
                 return self.report(table, self.weights) | progress | {"solver/prior_rows": prior_rows}

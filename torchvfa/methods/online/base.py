@@ -1,28 +1,29 @@
 """What the step-by-step methods share: traces that outlive a batch, step sizes, sparse features and divergence."""
 
+import copy
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchvfa.data import Batches, Policy, Spaces, Transitions
-from torchvfa.data.sampling import spread_rows
-from torchvfa.functional import effective_horizon, state_values, taken
+from torchvfa.functional import effective_horizon, greedy_actions, state_values, taken
 from torchvfa.inputs import as_matrix, check_count, check_number
 from torchvfa.linalg import root_mean_square
 from torchvfa.methods.core import Backup, Diagnostics, DivergenceError
-from torchvfa.methods.core.coverage import absent_actions
+from torchvfa.methods.core.coverage import find_gaps
 from torchvfa.methods.core.diagnostics import CONVERGED
 from torchvfa.methods.core.feature_table import FeatureTable
 from torchvfa.methods.core.lookahead import Model
+from torchvfa.methods.core.scales import FeatureScales
 from torchvfa.methods.linear import LSTD, LinearMethod
 from torchvfa.nn.features import Features
 
 MAX_SOLVED_WEIGHTS = 4000  # a direct solve for more takes far longer than a pass of steps
 
-_PROBES = 64  # transitions that show whether a batch was played by the greedy policy
+_OWN_PLAY = 0.75  # the share of greedy actions that marks the method's own play: ε-greedy has it up to ε = 0.25
 _BLOCK_ENTRIES = 2**17  # 1 MB of features, which stay in the cache
 _SPARSE_BLOCK_ROWS = 128  # so few touch only a small share of the columns
 _STEP_SHARE = 0.2  # of the step that would fit one transition exactly
@@ -58,6 +59,7 @@ class _History:
     reward: float = 0.0  # the largest |r|
     first_norm: float = 0.0  # of the first weights
     steps: int = 0
+    followed: int = 0  # the transitions whose action was greedy in the weights that the batch found
 
 
 class OnlineMethod(LinearMethod, abstract=True):
@@ -104,8 +106,17 @@ class OnlineMethod(LinearMethod, abstract=True):
         self.register_fitted("traces", "awaited", "awaited_values", "onward")
         self._reset()
 
+    @property
+    def exploring_policy(self) -> Policy:
+        """Greedy in the weights as they are, so that under costs it seeks the actions that are still untried."""
+        if not len(self.gaps):
+            return self.policy
+        optimist = copy.copy(self)
+        vars(optimist).update(_buffers=self._buffers | {"gaps": self.gaps[:0]})
+        return optimist.policy
+
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"history": asdict(self._history)}
+        return super().get_extra_state() | {"history": dict(vars(self._history))}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
@@ -128,7 +139,7 @@ class OnlineMethod(LinearMethod, abstract=True):
     def _reset(self) -> None:
         super()._reset()
         self.traces = self.awaited = self.awaited_values = self.onward = self.weights.new_empty(0)
-        self._history = _History()
+        self._history, self.scales = _History(), FeatureScales().to(self.device)
         if self.initial_weights is not None:
             given = self.initial_weights.to(self.weights, copy=True)
             if given.shape[1] not in (1, self.n_actions or (given.shape[1] if self.controls else 1)):
@@ -147,6 +158,7 @@ class OnlineMethod(LinearMethod, abstract=True):
             limit = LSTD(self._phi, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions).to(self.device)
             diagnostics = self._solve(limit, batches, policy)
             self._adopt(limit)
+            self.scales = limit.moments.scales
             return diagnostics
         diagnostics = [self._update(batch, policy) for _ in range(passes or 1) for batch in batches][-1]
         return diagnostics if passes else diagnostics | {CONVERGED: 0.0, "solver/passes": 1}
@@ -159,20 +171,22 @@ class OnlineMethod(LinearMethod, abstract=True):
         """Fit ``limit`` to the point that the steps converge to."""
         return limit.fit(batches, policy)
 
-    def _note_actions(self, data: Transitions) -> None:
-        """Rank last the actions that no transition has taken, if the data come from some other policy.
+    def _track_coverage(self, table: FeatureTable) -> None:
+        """Count where each action was tried, and rank untried ones last unless the data are the method's own play.
 
-        The greedy policy's own play is left alone, since it explores by preferring what it has not tried.
+        Its own play explores by preferring untried actions (optimistic initial values). Logs never try them.
         """
-        if self.n_actions is None or data.action is None or self.initial_weights is not None:
+        if not len(self.weights):
+            self.scales.reset(table.k, self.n_actions or 1)
+        if len(self.scales.by_action) < 2:  # V, or first weights that came from elsewhere and count as known
             return
-        seen = data.action.bincount(minlength=self.n_actions) > 0
-        if len(self.gaps):
-            self.gaps = absent_actions(seen | (self.gaps[-1] == 0))
-        elif not seen.all() and not (seen := seen | self.weights.view(-1, self.n_actions).any(0)).all():
-            sample = data[rows := spread_rows(len(data), _PROBES, self.device)]
-            if self.policy(sample.state, sample.action_mask).tolist() != data.action[rows].tolist():
-                self.gaps = absent_actions(seen)
+        weights, followed = self._weight_matrix(table.k), self._history.followed
+        for chunk in table:
+            self.scales.add(chunk.phi, chunk.data.action)
+            followed += int((greedy_actions(chunk.phi @ weights, chunk.data.action_mask) == chunk.data.action).sum())
+        self._history = replace(self._history, followed=followed)
+        own_play = followed >= _OWN_PLAY * float(self.scales.count)
+        self.gaps = weights.new_empty(0) if own_play else find_gaps(self.scales)
 
     def _backup(self, data: Transitions, policy: Policy | None) -> Backup:
         return Backup.of(data, self.target_policy(policy), gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
@@ -182,9 +196,13 @@ class OnlineMethod(LinearMethod, abstract=True):
         return torch.zeros_like(data.terminated)
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
-        self._note_actions(data)
+        table = FeatureTable(self._phi, [data])
+        if len(self.weights) not in (0, table.k):
+            raise ValueError(
+                f"initial_weights must have a row for each of {table.k} features, got {len(self.weights)}."
+            )
+        self._track_coverage(table)
         backup, maximizes = self._backup(data, policy), self._maximizes(data, policy)
-        table = FeatureTable(self._phi, [data], room=0)
         vectors, old_values, carry = self._resume(data, backup, table.k)
         self._history = replace(self._history, reward=max(self._history.reward, float(data.reward.abs().max())))
         rows = slice(0, 0)
@@ -214,12 +232,9 @@ class OnlineMethod(LinearMethod, abstract=True):
         """The vectors to step, and the values and carry that the previous batch hands to this one."""
         outputs = self.n_actions or 1
         vectors = data.reward.new_zeros(self.n_vectors, outputs, k)
-        if len(self.weights):
-            if len(self.weights) != k:
-                raise ValueError(f"initial_weights must have {k} rows, one a feature, got {len(self.weights)}.")
-            vectors[0] = self.weights.reshape(k, outputs).T
+        vectors[0] = self._weight_matrix(k).T
         if not len(self.traces):
-            self._history = _History(first_norm=float(vectors[0].norm(dim=1).max()))
+            self._history = replace(self._history, first_norm=float(vectors[0].norm(dim=1).max()))
             return vectors, [0.0] * outputs, 0.0
         vectors[1:] = self.traces
         carry = float(self.onward[backup.action[0]]) if data.resumes(self.awaited) else 0.0

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvfa.data import Batches, Policy, Spaces, Transitions
 from torchvfa.data.policies import UniformPolicy
 from torchvfa.methods.core import Backup, Diagnostics
-from torchvfa.methods.core.coverage import RandomPlay
+from torchvfa.methods.core.coverage import RandomPlay, tried_actions
 from torchvfa.methods.iteration import Iteration
 from torchvfa.methods.linear import LSTD
 from torchvfa.methods.online.base import OnlineMethod, Row
@@ -109,7 +109,9 @@ class SARSA(TD):
         if policy is not None:
             return super()._backup(data, policy)
         assert self.n_actions is not None
-        at_cuts = RandomPlay(self.gaps[-1] == 0) if len(self.gaps) else UniformPolicy(self.n_actions)
+        at_cuts = UniformPolicy(self.n_actions)  # only its support matters, since `_maximizes` holds there
+        if len(self.gaps):
+            at_cuts = RandomPlay(self.n_actions, lambda state: tried_actions(self._phi(state), self.gaps))
         return Backup.sarsa(data, at_cuts, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
 
     def _solve(self, limit: LSTD, batches: Batches, policy: Policy | None) -> Diagnostics:
