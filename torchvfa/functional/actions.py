@@ -13,7 +13,7 @@ TIE = 1e-12  # values that differ by less than this share are equal but for roun
 
 
 def state_values(q: Tensor, *, probs: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-    """V from ``(..., n_actions)`` values: their mean under a policy's ``probs``, or else the best legal one."""
+    """V from ``(..., n_actions)`` values: their mean under a policy's ``probs``, or else their legal maximum."""
     return _legal(q, mask).amax(-1) if probs is None else (q * probs).sum(-1)
 
 
@@ -23,7 +23,7 @@ def taken(values: Tensor, action: Tensor) -> Tensor:
 
 
 def best_actions(values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Which of ``(..., n_actions)`` values are the highest legal ones, up to rounding."""
+    """A mask of the legal actions that have the highest of ``(..., n_actions)`` values, up to rounding."""
     values = _legal(values, mask)
     best = values.amax(-1, keepdim=True)
     return values >= best - TIE * best.abs()
@@ -35,7 +35,7 @@ def greedy_actions(values: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 def greedy_action(values: list[float], mask: Sequence[bool] | None = None) -> int:
-    """`greedy_actions` for one state, where a tensor operation would cost more than the choice."""
+    """`greedy_actions` for one state in plain Python, which is faster there than tensor operations."""
     if mask is not None:
         values = [value if legal else -math.inf for value, legal in zip(values, mask, strict=True)]
     best = max(values)
@@ -44,16 +44,16 @@ def greedy_action(values: list[float], mask: Sequence[bool] | None = None) -> in
 
 
 def narrow(mask: Tensor, preferred: Tensor) -> Tensor:
-    """The legal actions that are also ``preferred``, or all the legal ones in a state that has none such."""
+    """The legal actions that are also ``preferred``. A state with no such action keeps all of its legal ones."""
     both = mask & preferred
     return both.where(both.any(-1, keepdim=True), mask)
 
 
 def fill_untried(q: Tensor, tried: Tensor, scale: float = 0.0) -> Tensor:
-    """Put the ``(n, n_actions)`` values of actions without data just below the worst of their state that has some.
+    """Replace the ``(n, n_actions)`` values of untried actions with just less than their state's worst tried value.
 
-    Then no policy prefers them and no maximum reads them. A state with no data at all gets the worst value of any.
-    ``scale``, the size of the rewards, keeps them below a worst value of zero too.
+    No greedy policy then takes them, and no maximum reads them. A state with no tried action gets the worst value of
+    any state. The margin is relative, so pass the size of the rewards as ``scale`` to keep one at a value of zero.
     """
     worst = q.masked_fill(~tried, math.inf).amin(1, keepdim=True)
     worst = worst.where(tried.any(1, keepdim=True), worst.min())
@@ -61,7 +61,7 @@ def fill_untried(q: Tensor, tried: Tensor, scale: float = 0.0) -> Tensor:
 
 
 def clip_in_order(q: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
-    """Bring ``(n, n_actions)`` values within bounds, and leave the order of the actions as it is."""
+    """Clip ``(n, n_actions)`` values to bounds without changing the ranking of each state's actions."""
     best = q.amax(1, keepdim=True)
     return torch.maximum(best.clamp_min(low).clamp_max(high) + (q - best), low + 1e-6 * (q - best))
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-LONGEST_HORIZON = 1e6  # steps; stands in for "for ever" where there is no discount
+LONGEST_HORIZON = 1e6  # steps. It stands in for an infinite horizon at γ = 1, and exceeds any practical episode
 
 
 class Bounds(NamedTuple):
-    """The least and the greatest value. The default is empty, and so neutral in `union`."""
+    """A closed interval. The default is the empty one, which changes nothing in a `union`."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -30,13 +30,14 @@ class Bounds(NamedTuple):
 
 
 def effective_horizon(gamma: float, steps: float = LONGEST_HORIZON) -> float:
-    """1/(1 − γ), or ``steps`` if that is less: the most that a reward of 1 in each of so many steps adds up to."""
+    """min(1/(1 − γ), ``steps``), which bounds the return of that many rewards of 1."""
     return 1 / max(1 - gamma, 1 / steps)
 
 
 def return_bounds(reward: Tensor, discount: Tensor) -> Bounds:
-    """The range of the returns made of ``(n,)`` transitions, whose ``discount`` is γ, and zero at a terminal one.
+    """The range of all returns that ``(n,)`` transitions can make up. ``discount`` is γ, and zero at a termination.
 
-    Any return is a weighted mean of repeating one reward for ever and of ending on one.
+    Every return is a weighted mean of the values r/(1 − discount): of receiving one reward for ever, or of terminating
+    with it.
     """
     return Bounds.of(reward / (1 - discount).clamp_min(1 / LONGEST_HORIZON))

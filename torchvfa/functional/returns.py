@@ -1,8 +1,8 @@
 """TD errors, λ-returns and eligibility traces. Time runs along the first axis.
 
-A per-step ``discount`` is γ, and zero where the episode terminated. A per-step ``trace`` is λ, and zero where the
-trajectory does not go on in the next transition. ``next_q`` and ``next_probs`` are ``(n, n_actions)``: the values and
-the target policy at each successor. ``bounds`` clips the value that is bootstrapped from.
+``discount`` is γ for each transition, and zero where the episode terminated. ``trace`` is λ for each transition, and
+zero where the next one does not continue its trajectory. ``next_q`` and ``next_probs`` are ``(n, n_actions)``: the
+values and the target policy at each successor. ``bounds`` clips the successors' values.
 """
 
 import torch
@@ -42,7 +42,7 @@ def watkins_q_lambda(
     next_mask: Tensor | None = None,
     bounds: Bounds | None = None,
 ) -> Tensor:
-    """The ``(n,)`` targets of Q(λ) (Watkins, 1989): λ-returns that follow the data while their actions are greedy."""
+    """The ``(n,)`` targets of Q(λ) (Watkins, 1989): λ-returns whose trace is cut at each action that is not greedy."""
     next_value = state_values(next_q, mask=next_mask)
     trace = trace * (taken(next_q, action.roll(-1)) == next_value)
     next_value = next_value if bounds is None else next_value.clamp(*bounds)
@@ -94,10 +94,10 @@ def retrace(
 def advantage_learning(
     targets: Tensor, q: Tensor, *, action: Tensor, gap: float, mask: Tensor | None = None, bounds: Bounds | None = None
 ) -> Tensor:
-    """``(n,)`` targets less ``gap`` times V(sₜ) − Q(sₜ, aₜ), from ``(n, n_actions)`` values at the states.
+    """``(n,)`` targets minus ``gap`` times V(sₜ) − Q(sₜ, aₜ), from ``(n, n_actions)`` values ``q`` at the states.
 
-    The fixed point has the same V and greedy policy, and gaps between actions that are 1/(1 − gap) times as wide, so
-    that errors flip fewer of them (Bellemare et al., 2016).
+    The fixed point keeps V and the greedy policy, and widens the action gaps by a factor of 1/(1 − gap), so that
+    approximation errors change fewer greedy actions (Bellemare et al., 2016).
     """
     value = state_values(q, mask=mask)
     value = value if bounds is None else value.clamp(*bounds)  # or an overrated action and its rival drift apart

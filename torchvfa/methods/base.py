@@ -1,4 +1,4 @@
-"""What every method has in common: learning from transitions, being a value function, and acting."""
+"""`Method`, the base class of every algorithm: it learns from transitions, is a value function, and acts."""
 
 import copy
 import dataclasses
@@ -31,32 +31,33 @@ from torchvfa.methods.core.diagnostics import warn_unless_converged
 from torchvfa.methods.core.lookahead import Model, look_ahead
 from torchvfa.serialization import FittedModule, Serializable
 
-CHUNK_ROWS = 2048  # states evaluated at once, so that their features stay in the cache
-_REPORT_ROWS = 256  # enough for a root mean square to about 5%
-MAX_ACTIONS = 4096  # beyond this even a few features an action make a system of gigabytes
-_FREE_ACTION_IDS = 128  # so few cost little, however many of them go unused
-_SPARSE_IDS = 8  # ids for each one that is used, beyond which they are names and not indices
+CHUNK_ROWS = 2048  # states evaluated at once, so that their features stay in the processor's cache
+_REPORT_ROWS = 256  # transitions: enough to estimate a root mean square to about 5%
+MAX_ACTIONS = 4096  # with more, even a few features for each action make a linear system of gigabytes
+_FREE_ACTION_IDS = 128  # up to this many action indices cost little, however many of them go unused
+_SPARSE_IDS = 8  # if the largest action is over this many times the number in use, they are ids and not indices
 _RENUMBER = "If actions are ids, number them from 0, as np.unique(action, return_inverse=True) does."
 
 
 class Method(Serializable, FittedModule, abstract=True):
-    """An algorithm and the value function that it learns.
+    """An algorithm together with the value function that it learns.
 
-    A subclass writes `_values`, `_reset`, and `_update` or `_fit`. It keeps each constructor argument in an attribute
-    of the same name, and what it learns in buffers, so that `torchvfa.save` can store both.
+    A subclass implements `_values`, `_reset`, and `_update` or `_fit`. It keeps each constructor argument in an
+    attribute of the same name, and what it learns in buffers, so that `torchvfa.save` can store both.
 
     Args:
         gamma: The discount, in [0, 1].
-        n_actions: Learn Q for this many actions. None learns V, except in methods that only learn Q, which infer it.
-        model: ``(states, actions) -> (next_states, rewards, terminated)``, with which a V method can act.
-        seed: The source of every random choice that the method makes.
+        n_actions: Learn Q for this many actions. With None, a method learns V, unless it only ever learns Q: then it
+            infers the number from the data.
+        model: ``(states, actions) -> (next_states, rewards, terminated)``. A V method needs it to act.
+        seed: The seed of every random choice that the method makes.
 
     Attributes:
-        spaces: What states and actions mean. The first ``fit``, ``update`` or loop sets it.
-        controls: Whether ``fit`` seeks the best policy, rather than evaluating one.
-        exploration: How loops explore, unless told otherwise.
-        round_steps: How many steps loops gather between updates, unless told otherwise. None means one episode.
-        grid_points: How loops cut Box actions into a grid, unless told otherwise. None is `collect`'s default.
+        spaces: The observation and action spaces. The first ``fit``, ``update`` or training loop sets them.
+        controls: Whether this is a control method, whose ``fit`` seeks the optimal policy. Otherwise it evaluates one.
+        exploration: The training loops' default exploration.
+        round_steps: The loops' default number of steps between updates. None means one episode.
+        grid_points: The loops' default grid for Box actions. None means that of `collect`.
     """
 
     controls = False
@@ -79,11 +80,15 @@ class Method(Serializable, FittedModule, abstract=True):
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
 
     def fit(self, data: Data, policy: Policy | None = None) -> Diagnostics:
-        """Learn afresh from transitions, or a re-iterable of them. On an error the method stays as it was.
+        """Learn from scratch, from transitions or a re-iterable of them. An error leaves the method unchanged.
 
-        With no ``policy``, a V method evaluates the data's own, a Q evaluator its present greedy policy, and a control
-        method seeks the best. An iteration that stops short reports ``policy/converged`` as 0, with a
-        `ConvergenceWarning`.
+        | Kind of method | With no ``policy``, it learns |
+        |---|---|
+        | V | The values of the behaviour policy |
+        | Q, evaluation | The values of its current greedy policy |
+        | Control | The optimal values |
+
+        An iteration that stops short gives a `ConvergenceWarning`, and reports ``policy/converged`` as 0.
         """
         with self.transaction(afresh=True):
             diagnostics = self._fit(self.checked_batches(data), policy)
@@ -91,12 +96,12 @@ class Method(Serializable, FittedModule, abstract=True):
         return diagnostics
 
     def update(self, data: Data, policy: Policy | None = None) -> Diagnostics:
-        """Go on learning from more transitions. On an error the method stays as it was."""
+        """Continue learning from more transitions. An error leaves the method unchanged."""
         with self.transaction():
             return [self._update(batch, policy) for batch in Batches(data, self._check_batch)][-1]
 
     def prepare(self, data: Data) -> Evaluator:
-        """The method with its data, for evaluating one policy after another. Policy iteration works through this."""
+        """An `Evaluator` of this method on ``data``, with which policy iteration evaluates one policy after another."""
         return Evaluator(self, data)
 
     def forward(self, state: Any) -> Tensor:
@@ -108,15 +113,15 @@ class Method(Serializable, FittedModule, abstract=True):
         return self._at(self._action_values, state)
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
-        """The best legal action for one observation, in the forms that the environment gives and takes.
+        """The greedy action for one observation. Both are in the form that the environment uses.
 
-        With no ``action_mask``, every action is legal.
+        ``action_mask`` is true at the legal actions. Without it, every action is legal.
         """
         spaces = self.bound_spaces
         return spaces.decode(self.choose(spaces.encode(observation), self._read_mask(action_mask)))
 
     def act_on_each(self, observations: list[Any], action_masks: list[Any] | None = None) -> list[Any]:
-        """`act` for each of several observations, in one batch unless a subclass acts in its own way."""
+        """`act` for several observations. They are evaluated in one batch, unless a subclass overrides `act`."""
         if len(observations) == 1 or type(self).act is not Method.act:
             return list(map(self.act, observations, *([action_masks] if action_masks else [])))
         spaces, masks = self.bound_spaces, action_masks and np.array(list(map(self._read_mask, action_masks)))
@@ -124,13 +129,13 @@ class Method(Serializable, FittedModule, abstract=True):
         return [spaces.decode(index) for index in indices.tolist()]
 
     def choose(self, state: np.ndarray, mask: np.ndarray | None = None) -> int:
-        """The index of the best legal action at one flat state, given checked ``(n_actions,)`` flags."""
+        """The index of the greedy action at one flat state, given a checked ``(n_actions,)`` mask or None."""
         return greedy_action(self.action_values(state).tolist(), None if mask is None else mask.tolist())
 
     def target_policy(self, policy: Policy | None) -> Policy | None:
-        """The policy that a fit evaluates: ``policy``, or for Q by default the greedy one as it is now.
+        """The policy that a fit evaluates: ``policy``, or by default for Q a frozen copy of the greedy policy.
 
-        That one does not follow the method as it learns, provided that submodules are replaced rather than edited.
+        The copy shares submodules, so it stays frozen only if learning replaces those instead of editing them.
         """
         if policy is not None or self.n_actions is None:
             return policy
@@ -141,9 +146,9 @@ class Method(Serializable, FittedModule, abstract=True):
 
     @torch.no_grad()
     def bellman_error(self, data: Transitions, policy: Policy | None = None) -> float:
-        """The root mean square of the present values' TD errors, on up to 256 transitions spread over ``data``.
+        """The root mean square TD error of the current values, on up to 256 transitions spread over ``data``.
 
-        Q bootstraps from ``policy``, or else from the best legal action.
+        Q bootstraps from ``policy``, or by default from the greedy action.
         """
         data = data[spread_rows(len(data), _REPORT_ROWS, data.reward.device)].to(self.device)
         values, next_values = self(torch.stack([data.state, data.next_state])).view(2, len(data), -1)
@@ -155,12 +160,12 @@ class Method(Serializable, FittedModule, abstract=True):
 
     @property
     def policy(self) -> "GreedyPolicy":
-        """The greedy policy, as `collect` and `fit` take one. It follows the method as that learns."""
+        """The greedy policy, in the form that `collect` and `fit` take. It changes as the method learns."""
         return GreedyPolicy(self)
 
     @property
     def exploring_policy(self) -> Policy:
-        """What loops follow for a round, between the random actions of ``exploration``. By default it is `policy`."""
+        """The policy that training loops follow when ``exploration`` takes no random action. By default, `policy`."""
         return self.policy
 
     @property
@@ -170,7 +175,7 @@ class Method(Serializable, FittedModule, abstract=True):
 
     @property
     def supports_update(self) -> bool:
-        """Whether the method can go on learning from new data."""
+        """Whether the method implements `update`."""
         return type(self)._update is not Method._update or type(self).update is not Method.update  # noqa: SLF001
 
     @property
@@ -186,7 +191,7 @@ class Method(Serializable, FittedModule, abstract=True):
         return self._anchor.device
 
     def bind(self, spaces: Spaces) -> None:
-        """Adopt ``spaces``, or raise if they differ from those adopted before."""
+        """Adopt ``spaces``, or raise if they conflict with those that the method already has."""
         merged = self.spaces.merge(spaces) if self.spaces else spaces
         first = self.spaces is None
         inferred = first and self._infers_actions(merged)
@@ -212,11 +217,11 @@ class Method(Serializable, FittedModule, abstract=True):
         spaces.merge(env_spaces(env, spaces.actions.grid_points))
 
     def units(self) -> tuple[Tensor, Tensor] | None:
-        """The ``(k, d)`` centres and widths that pictures draw, if the method has any."""
+        """The ``(k, d)`` centres and widths of the method's radial basis functions, for plots, or None."""
         return None
 
     def maps(self, state: Tensor) -> dict[str, Tensor]:
-        """Further ``(n,)`` quantities at ``(n, d)`` states that pictures draw beside the value, by log key."""
+        """Further ``(n,)`` quantities at ``(n, d)`` states to plot beside the value, by log key."""
         return {}
 
     def curves(self) -> dict[str, tuple[str, Tensor, Tensor]]:
@@ -228,7 +233,11 @@ class Method(Serializable, FittedModule, abstract=True):
         return {}
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"spaces": self.spaces and self.spaces.as_dict(), "draws": self._draws, "format": migrations.FORMAT}
+        # Every update calls this, and `Spaces.as_dict` would copy records that never change.
+        spaces = self.spaces and {
+            field.name: getattr(self.spaces, field.name) for field in dataclasses.fields(self.spaces)
+        }
+        return {"spaces": spaces, "draws": self._draws, "format": migrations.FORMAT}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._draws = state["draws"]
@@ -246,7 +255,7 @@ class Method(Serializable, FittedModule, abstract=True):
         raise NotImplementedError(f"{type(self).__name__} cannot continue from new data. Call fit with all of it.")
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
-        """Learn afresh. The spaces are bound, and what was learned before is still there to read."""
+        """Learn from scratch. The spaces are known, and the previous fit can still be read."""
         self._reset()
         return [self._update(batch, policy) for batch in batches][-1]
 
@@ -270,7 +279,7 @@ class Method(Serializable, FittedModule, abstract=True):
         return mask
 
     def _generator(self) -> torch.Generator:
-        """A new CPU generator, determined by the seed and by how many came before it since ``fit``."""
+        """A new CPU generator, seeded by ``seed`` and by the number of generators made since ``fit`` began."""
         self._draws += 1
         return torch.Generator().manual_seed(int(np.random.SeedSequence([self.seed, self._draws]).generate_state(1)[0]))
 
@@ -287,7 +296,7 @@ class Method(Serializable, FittedModule, abstract=True):
         return reward + self.gamma * next_value
 
     def _at(self, function: Callable[[Tensor], Tensor], state: Any) -> Tensor:
-        """Apply a function of ``(n, d)`` states to whatever a user passed, a chunk at a time."""
+        """Apply a function of ``(n, d)`` states, in chunks, to states of any batch shape and array type."""
         states = self.bound_spaces.as_states(state)
         rows = states.reshape(-1, states.shape[-1]).to(self.device)
         with torch.set_grad_enabled(states.requires_grad and torch.is_grad_enabled()):
@@ -325,14 +334,14 @@ class Method(Serializable, FittedModule, abstract=True):
         name = type(self).__name__
         if spaces.actions.is_box:
             return ValueError(
-                f"{name} needs Box actions on a grid, and {spaces.actions.space} has none: one of three points a "
-                "coordinate is too large by default. Set grid_points, for up to 1,024 actions in all."
+                f"{name} needs Box actions on a grid, and {spaces.actions.space} has none: three points for each "
+                "coordinate would make too many actions. Set grid_points, for up to 1,024 actions in all."
             )
         return ValueError(f"{name} learns action values, so data must have an action column.")
 
     @contextmanager
     def transaction(self, *, afresh: bool = False) -> Iterator[None]:
-        """Run a block without gradients, and undo its changes if it raises. ``afresh`` restarts the random choices."""
+        """Run a block without gradients, and roll the method back if it raises. ``afresh`` resets `_generator`."""
         attributes = {
             name: copy.copy(value) if isinstance(value, dict) else value for name, value in vars(self).items()
         }
@@ -360,13 +369,13 @@ class Method(Serializable, FittedModule, abstract=True):
 
 
 def _check_action_ids(batch: Transitions) -> None:
-    """Refuse ids such as 4711 and 104711, if they alone say how many actions there are."""
+    """Refuse actions such as 4711 and 104711, if the number of actions would have to be inferred from them."""
     spaces = batch.spaces
     declared = spaces.action_space or spaces.action_labels or batch.action_mask is not None
     if declared or batch.action is None or (spaces.n_actions or 0) <= _FREE_ACTION_IDS:
         return
     used, highest = len(batch.action.unique()), int(batch.action.max())
-    if highest > _SPARSE_IDS * used and len(batch) > 2 * used:  # a small batch may just not have shown the others
+    if highest > _SPARSE_IDS * used and len(batch) > 2 * used:  # a small batch may have missed the others by chance
         raise ValueError(
             f"action holds {used} distinct values up to {highest:,}, which as indices would mean {highest + 1:,} "
             f"actions. {_RENUMBER}"
@@ -374,9 +383,9 @@ def _check_action_ids(batch: Transitions) -> None:
 
 
 class GreedyPolicy(MaskedPolicy):
-    """A method's greedy policy: ``(n, d)`` states, and optionally their masks, to ``(n,)`` action indices.
+    """A method's greedy policy, from ``(n, d)`` states and optional masks to ``(n,)`` action indices.
 
-    Ties go to the first legal action, which is therefore what a method takes before it has seen any data.
+    Ties go to the first legal action, so that is what a method takes before it has seen any data.
     """
 
     def __init__(self, method: Method) -> None:

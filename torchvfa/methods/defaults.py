@@ -1,4 +1,4 @@
-"""Choosing an agent for a task."""
+"""Choosing the default agent for an environment or a data set."""
 
 from typing import Any
 
@@ -16,13 +16,14 @@ from torchvfa.methods.tabular import TabularQ
 def default_agent(env_or_data: Environment | Data, *, grid_points: GridPoints = None, **options: Any) -> Method:
     """A new agent of the kind that ``torchvfa fit`` runs.
 
-    An environment with a Box of real actions gets `AdaptiveActorCritic`, as do any real actions that have no grid.
-    Otherwise it is `TabularQ` for Discrete observations, and `AdaptiveQ` for the rest.
+    It is `AdaptiveActorCritic` for an environment with a Box of real actions, and for any real actions without a grid.
+    Otherwise it is `TabularQ` for Discrete observations, and `AdaptiveQ` for all others.
 
     Args:
         env_or_data: An environment or its id, or transitions.
-        grid_points: The grid that the environment's actions will be cut into, if any. It is not passed on.
-        options: For the agent, such as ``gamma``.
+        grid_points: The grid on which the environment's actions will be discretised, if any. It only affects the
+            choice, and is not passed to the agent.
+        options: Arguments for the agent, such as ``gamma``.
     """
     spaces = _spaces_of(env_or_data, grid_points)
     if spaces.actions.is_real:

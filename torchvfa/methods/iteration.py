@@ -1,4 +1,4 @@
-"""Policy iteration: evaluate the greedy policy until it stops changing or comes round again."""
+"""Policy iteration: evaluate the greedy policy until it stops changing or enters a cycle."""
 
 import copy
 import hashlib
@@ -25,28 +25,33 @@ from torchvfa.methods.linear.contraction import PRIOR_ROWS
 from torchvfa.solvers import SolverError
 
 MAX_ITERATIONS = 30  # LSPI converges in about ten, where it converges at all
-_NEAR_TIES = 0.01  # of the greedy actions' total lead: a cycle among policies that differ by less has converged
-_OVERSHOOT = 0.25  # of the values' range: smooth features ring by less than this beyond the returns' bounds
-_SLACK = 0.01  # of their size: values that are nearly constant have no range to ring in
-_GUIDE_SWEEPS = 256  # of value iteration in a restart. With 64 or 128, corridors of 30 to 60 cells still went wrong
-_PATIENCE = MAX_ITERATIONS // 2  # iterations that may need the largest ridge, before a restart that needs the rest
-_MOST_GUIDED = 1000  # weights: value iteration regresses on all of them at once
+_NEAR_TIES = 0.01  # a cycle has converged if the actions that change hold under this share of the total action gap
+_OVERSHOOT = 0.25  # smooth features overshoot the bounds on returns by less than this share of the values' range
+_SLACK = 0.01  # and by this share of their size, which matters for values that are nearly constant
+_GUIDE_SWEEPS = 256  # of value iteration in a restart. With 64 or 128, more corridors of 30 to 60 cells failed
+_PATIENCE = MAX_ITERATIONS // 2  # a run that is still suspect by then restarts, while it has iterations left
+_MOST_GUIDED = 1000  # the most weights for a restart: value iteration regresses on all of them, even for sparse methods
 
 
 def policy_iteration(method: Method, data: Data, *, max_iterations: int = MAX_ITERATIONS) -> list[Diagnostics]:
-    """Improve a Q method in place, starting from its present greedy policy. With `LSTD` this is LSPI.
+    """Improve a Q method in place, starting from its current greedy policy. With `LSTD` this is LSPI.
 
-    A method that has no values yet starts from random play. The iteration ends in one of three ways. If no successor's
-    greedy action changes, it keeps that fixed point. If a policy comes round again, it goes on to the member of the
-    cycle with the least ``value/optimality_error``. At ``max_iterations`` it goes back to the least such error in the
-    later half of the run. After a cycle, or with values that the rewards rule out, a linear method starts once more
-    from value iteration. Any end but a plausible fixed point, or a cycle among near ties, gives a `ConvergenceWarning`.
-    A control method needs a single fit.
+    A method with no values yet starts by evaluating the uniform policy. A control method needs only one fit.
+
+    | The iteration ends when | It keeps |
+    |---|---|
+    | No successor's greedy action changes | That fixed point |
+    | A policy recurs | The member of the cycle with the least ``value/optimality_error`` |
+    | It reaches ``max_iterations`` | The iterate with the least such error in the second half of the run |
+
+    A linear method restarts once, from value iteration, after a cycle, after values outside the bounds that the rewards
+    allow, or if it depends on the largest stabilising ridge. There is a `ConvergenceWarning` unless the run ends with
+    values within those bounds, at a fixed point or in a cycle among nearly tied actions.
 
     Returns:
         Each iteration's diagnostics, with ``policy/changes`` (how many successors got a new greedy action),
-        ``policy/converged``, ``policy/cycle_length`` and ``value/optimality_error`` (the RMS of r + γ·max Q′ − Q).
-        The last also has ``value/out_of_bounds``.
+            ``policy/converged``, ``policy/cycle_length`` and ``value/optimality_error`` (the RMS of r + γ·max Q′ − Q).
+            The last also has ``value/out_of_bounds``.
     """
     iteration = Iteration(method, data, max_iterations=max_iterations)
     if method.n_actions is None and not method.controls:
@@ -61,7 +66,7 @@ def policy_iteration(method: Method, data: Data, *, max_iterations: int = MAX_IT
 
 
 def warn_if_uninformative(batches: Iterable[Transitions]) -> None:
-    """Warn if no row is terminal and all have one reward."""
+    """Warn if no transition is terminal and all have the same reward, since all policies then have the same value."""
     reward = None
     for batch in batches:
         reward = batch.reward[0] if reward is None else reward
@@ -76,21 +81,21 @@ def warn_if_uninformative(batches: Iterable[Transitions]) -> None:
 
 @dataclass
 class _Progress:
-    """How far an iteration has come, as a checkpoint holds it."""
+    """The state of policy iteration that a checkpoint stores."""
 
     last_step: int
     finished: bool = False
     policies: list[str] = field(default_factory=list)  # a digest of the policy that each step evaluated
     errors: list[float] = field(default_factory=list)
     cycle_length: int = 0
-    guided_step: int | None = None  # the step that starts again from value iteration
-    best: dict[str, Any] | None = None  # the state of the method to go back to
+    guided_step: int | None = None  # the step that restarts from value iteration
+    best: dict[str, Any] | None = None  # the method's state at the best iterate
 
 
 class Iteration:
     """Policy iteration one step at a time, for `policy_iteration` and for the Lightning loop.
 
-    A control method or a V method is finished after one step, since another fit would give the same.
+    A control method or a V method finishes in one step, since another fit would give the same result.
     """
 
     def __init__(self, method: Method, data: Data, *, max_iterations: int = MAX_ITERATIONS) -> None:
@@ -108,12 +113,12 @@ class Iteration:
         return self._progress.finished
 
     def restart(self) -> None:
-        """Iterate afresh from the present policy, as after a change to the method's options."""
+        """Start a new run from the current policy, for instance after a change to the method's options."""
         self._progress = _Progress(self.max_iterations)
-        self._actions: Tensor | None = None  # greedy at the successors
+        self._actions: Tensor | None = None  # the greedy actions at the successors
 
     def extend(self, batch: Transitions) -> None:
-        """Add rows, and iterate afresh from the present policy."""
+        """Add transitions, and start a new run from the current policy."""
         self.evaluator.extend(batch)
         self.restart()
 
@@ -164,27 +169,27 @@ class Iteration:
         return diagnostics | {CONVERGED: float(converged), "value/out_of_bounds": float(not plausible)}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data with which another iteration on the same method and data carries on from here."""
+        """Plain data from which another `Iteration` on the same method and data can resume."""
         progress = {name: copy.copy(value) for name, value in vars(self._progress).items()}
         return {"progress": progress, "evaluator": self.evaluator.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Carry on from `state_dict`."""
+        """Resume from `state_dict`."""
         self._progress = _Progress(**state["progress"])
         self.evaluator.load_state_dict(state["evaluator"])
 
     def _evaluate_new_start(self) -> Diagnostics | None:
-        """Evaluate some other policy than the greedy one, if this step calls for that."""
+        """At the start or the restart, evaluate the initial policy. At any other step, return None."""
         steps = len(self._progress.errors)
         if steps == self._progress.guided_step:
             return self._evaluate_guide()
         return None if steps else self._evaluate_random_play()
 
     def _evaluate_random_play(self) -> Diagnostics | None:
-        """If the values are all zero, evaluate the policy that takes each of the data's actions alike.
+        """If the values are all zero, evaluate the uniform policy over the data's actions.
 
-        Such values have no greedy policy, and an arbitrary one may never reach the goal. Its values then carry no
-        news of the goal, or are not finite. Random play reaches whatever the data do.
+        The greedy policy of such values is arbitrary, and may never reach the goal. Its values then say nothing about
+        where the goal is, or are infinite. The uniform policy reaches every state that the data do.
         """
         counts, blank = torch.zeros(self.method.n_actions or 1, dtype=torch.int64), True
         for data, values, _, _ in self.evaluator.action_values():
@@ -196,11 +201,11 @@ class Iteration:
         tried = torch.stack(all_counts).any(0)
         try:
             return self.evaluator.evaluate(RandomPlay(len(tried), lambda _: tried)) if all(blanks) else None
-        except (DivergenceError, SolverError):  # the greedy policy may fare better, since its ridge can rise
+        except (DivergenceError, SolverError):  # the greedy policy may still be solvable, with a larger ridge
             return None
 
     def _plan_guide(self) -> None:
-        """Go on from `_evaluate_guide` after a bad end: once, and if the features are few enough for it."""
+        """Make the next step a restart from `_evaluate_guide`: only once, and only with few enough weights."""
         progress, method = self._progress, self.method
         if progress.guided_step is not None or not 1 < len(progress.errors) < self.max_iterations - 1:
             return
@@ -209,10 +214,10 @@ class Iteration:
             progress.finished, progress.cycle_length, progress.last_step = False, 0, self.max_iterations
 
     def _evaluate_guide(self) -> Diagnostics | None:
-        """Evaluate the policy that some sweeps of value iteration give, unless those diverge.
+        """Evaluate the greedy policy of fitted Q-iteration on the same features, or return None if that diverges.
 
-        One wrong action can trap a policy for ever. Its values are then far from the optimal ones, and beyond what the
-        features can represent. Value iteration never has to represent those.
+        One wrong action can trap a policy for ever. The features often cannot represent such a policy's values, so
+        policy iteration goes astray. Value iteration never has to represent them.
         """
         method = self.method
         assert isinstance(method, LinearMethod)
@@ -225,7 +230,7 @@ class Iteration:
         return self.evaluator.evaluate(guide.policy)
 
     def _tied(self, changed: Tensor) -> bool:
-        """Whether the greedy actions that ``changed`` were all but tied with the next best."""
+        """Whether the greedy actions that ``changed`` were nearly tied with the second best."""
         leads, keys = [], []
         for data, _, next_values, _ in self.evaluator.action_values():
             leads.append(-next_values.topk(2).values.diff()[:, 0] * ~data.terminated)
@@ -235,7 +240,7 @@ class Iteration:
         return at_stake <= _NEAR_TIES * total
 
     def _plausible(self) -> bool:
-        """Whether the values of the data's actions are roughly within what the rewards allow."""
+        """Whether the values of the data's actions are roughly within the bounds that the rewards allow."""
         found = allowed = Bounds()
         for data, values, _, _ in self.evaluator.action_values():
             assert data.action is not None
@@ -246,7 +251,7 @@ class Iteration:
         return excess <= _OVERSHOOT * (found.high - found.low) + _SLACK * found.magnitude
 
     def _watch(self, policy: str) -> None:
-        """Decide, given the next policy to evaluate, whether to end and with which iterate."""
+        """Detect a cycle or the iteration limit, given the next policy's digest, and choose the iterate to keep."""
         progress = self._progress
         steps, errors = len(progress.errors), progress.errors
         if not progress.cycle_length and policy in progress.policies:
@@ -261,7 +266,7 @@ class Iteration:
             self.method.load_state_dict(progress.best)
 
     def _survey(self) -> tuple[Tensor, float]:
-        """The greedy actions at the successors, −1 at terminal ones, and the error in the optimality equation."""
+        """The greedy actions at the successors (−1 at terminal ones), and the Bellman optimality error."""
         actions, keys, squares = [], [], 0.0
         for data, values, next_values, greedy in self.evaluator.action_values():
             assert data.action is not None
@@ -274,7 +279,7 @@ class Iteration:
         return _in_order(actions, keys), math.sqrt(squares / n)
 
     def _keys(self, data: Transitions) -> list[Tensor]:
-        """What to sort the successors by, if a loader may have shuffled them."""
+        """Sort keys that give the successors a fixed order, if a data loader may shuffle them."""
         return [] if self.evaluator.batches.in_memory else [row_hashes(_situations(data)) * ~data.terminated]
 
     def _add_up(self, *numbers: float) -> list[float]:
@@ -293,5 +298,5 @@ def _in_order(parts: list[Tensor], keys: list[Tensor]) -> Tensor:
 
 
 def _situations(data: Transitions) -> Tensor:
-    """What decides each greedy action: the successor, and its mask."""
+    """Each successor with its action mask, which together determine the greedy action."""
     return data.next_state if data.next_action_mask is None else torch.cat([data.next_state, data.next_action_mask], 1)

@@ -36,7 +36,7 @@ def test_the_single_sample_form_is_least_squares_on_the_differences():
 def test_pair_up_interleaves_the_rows():
     data = boyan(doubled=True)
     assert_close(pair_up(data[::2], data[1::2]).columns(), data.columns())
-    with pytest.raises(ValueError, match="as many rows"):
+    with pytest.raises(ValueError, match="as many transitions"):
         pair_up(data, data[1:])
 
 

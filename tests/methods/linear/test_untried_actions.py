@@ -95,9 +95,8 @@ def test_nor_do_they_prefer_an_action_where_the_logs_never_took_it(kind, feature
     for _ in range(8 if kind is TDC else 3):  # gradient TD is slower
         state = torch.rand(601).double()
         data = logs(((torch.rand(600) < 0.5) | (state[:-1] > 0.4)).long(), state)
-        method.update(
-            data.with_reward(data.action.double() - 2)[torch.randperm(600)]
-        )  # no next actions for SARSA to follow
+        shuffled = data.with_reward(data.action.double() - 2)[torch.randperm(600)]  # so SARSA has no next action
+        method.update(shuffled)
     assert method.policy(GRID[(GRID - 0.4).abs() > 0.1]).all()  # at the edge, action 0 is tried but slow to learn
     assert_close(method(GRID)[:, 1], torch.full_like(GRID, -2), rtol=0.05, atol=0)
     assert not method.exploring_policy(GRID[GRID > 0.6]).any()  # loops still seek what is untried

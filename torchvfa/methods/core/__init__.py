@@ -1,4 +1,4 @@
-"""What the methods are built from, for writing one of your own. docs/extending.md has an example."""
+"""The building blocks of the methods, which are also public. docs/extending.md builds a method from them."""
 
 from torchvfa.methods.core.backup import Backup, TDTargets
 from torchvfa.methods.core.diagnostics import ConvergenceWarning, Diagnostics, DivergenceError

@@ -1,4 +1,4 @@
-"""How transitions bootstrap: the one place that treats terminations, truncations, masks and the target policy."""
+"""TD backups: how a transition bootstraps, given terminations, truncations, action masks and the target policy."""
 
 import math
 from dataclasses import dataclass
@@ -16,13 +16,16 @@ from torchvfa.functional import Bounds, discounted_sums, greedy_actions, state_v
 class Backup:
     """The coefficients of a TD(λ) backup under a fixed policy. V is treated as Q with a single action.
 
+    An "output" is one of the value function's results for a state: an action's value for Q, or the only value for V.
+
     Attributes:
         action: ``(n,)``, the output that each transition trains. Zero for V.
         next_probs: ``(n, outputs)``, the target policy's probabilities at the successor. Ones for V.
         discount: ``(n,)``, γ, and zero where the episode terminated.
         ratio: ``(n,)`` importance ratios. They differ from one only when V is learned off-policy.
-        carry: ``(n,)``, how much of the next error reaches this one: γλ where the trajectory goes on, times, for Q,
-            the target policy's probability of the next action (tree backup; Watkins's rule if it is greedy).
+        carry: ``(n,)``, the trace decay from this transition to the next. It is γλ while the trajectory continues, and
+            zero at its end. For Q it is multiplied by the target policy's probability of the next action, as in tree
+            backup, which for a greedy policy is Watkins's Q(λ).
     """
 
     action: Tensor
@@ -35,7 +38,7 @@ class Backup:
     def of(
         cls, data: Transitions, policy: Policy | None, *, gamma: float, lam: float = 0.0, n_actions: int | None
     ) -> Self:
-        """The backup of ``data`` for ``policy``. None stands for the data's own policy, and is for V only."""
+        """The backup of ``data`` for ``policy``. For V, None stands for the behaviour policy."""
         if n_actions is not None and policy is not None:
             return cls.toward(data, next_probs(policy, data, n_actions), gamma=gamma, lam=lam)
         discount, ones = data.discount(gamma), torch.ones_like(data.reward)
@@ -45,13 +48,13 @@ class Backup:
 
     @classmethod
     def greedy(cls, data: Transitions, next_q: Tensor, *, gamma: float, lam: float = 0.0) -> Self:
-        """The backup of Q for the policy that takes the best legal action of ``(n, n_actions)`` values."""
+        """The backup of Q for the policy that is greedy in the successors' ``(n, n_actions)`` values ``next_q``."""
         probs = one_hot(greedy_actions(next_q.contiguous(), data.next_legal), next_q.shape[1])
         return cls.toward(data, probs.double(), gamma=gamma, lam=lam)
 
     @classmethod
     def sarsa(cls, data: Transitions, at_cuts: Policy, *, gamma: float, lam: float = 0.0, n_actions: int) -> Self:
-        """The backup of Q from the action that the data took next, or from ``at_cuts`` where they show none."""
+        """The SARSA backup, from the action that was taken next. Where a trajectory is cut, ``at_cuts`` chooses it."""
         assert data.action is not None
         probs, cuts = one_hot(data.action.roll(-1), n_actions).double(), ~data.continues
         legal = data.next_legal
@@ -81,11 +84,11 @@ class Backup:
         return td_errors(taken(values, self.action), reward=reward, discount=self.discount, next_value=next_value)
 
     def lambda_errors(self, errors: Tensor, *, max_ratio: float = math.inf, joined: Tensor | bool = True) -> Tensor:
-        """The λ-returns less the values, from ``(n,)`` or ``(n, m)`` TD errors.
+        """The λ-returns minus the values, from ``(n,)`` or ``(n, m)`` TD errors.
 
         Args:
-            max_ratio: Where to cut the importance ratios in the trace. Retrace cuts them at 1.
-            joined: In a backup of selected transitions, whether each is still followed by the one that came next.
+            max_ratio: The cap on the importance ratios in the trace. Retrace caps them at 1.
+            joined: For a subset of a batch, whether each transition is still followed by its original successor.
         """
         weighted = errors * self.ratio.view(-1, *[1] * (errors.ndim - 1))
         return discounted_sums(weighted, self.carry * self.ratio.clamp_max(max_ratio) * joined)
@@ -93,9 +96,9 @@ class Backup:
 
 @dataclass(frozen=True)
 class TDTargets:
-    """The map from the values at the successors to r + γ·V(s′), for sweeps of value iteration.
+    """The one-step targets r + γ·V(s′), as a function of the successors' values, for sweeps of value iteration.
 
-    V is the mean under ``next_probs``, or else the maximum over the actions that ``next_mask`` allows.
+    V is the mean under ``next_probs`` if those are given, and otherwise the maximum over the actions in ``next_mask``.
     """
 
     reward: Tensor
@@ -105,24 +108,24 @@ class TDTargets:
 
     @classmethod
     def of(cls, data: Transitions, policy: Policy | None = None, *, gamma: float, n_actions: int | None) -> Self:
-        """The targets of ``data`` for ``policy``, or else for the best policy. V has no actions to choose among."""
+        """The targets of ``data`` for ``policy``, or for the greedy policy if that is None. V ignores ``policy``."""
         if n_actions is None:
             return cls(data.reward, data.discount(gamma))
         probs = None if policy is None else next_probs(policy, data, n_actions)
         return cls(data.reward, data.discount(gamma), probs, data.next_legal)
 
     def __call__(self, next_q: Tensor, bounds: Bounds | None = None) -> Tensor:
-        """The ``(n,)`` targets from ``(n, outputs)`` values, with V clipped to any ``bounds``."""
+        """The ``(n,)`` targets from ``(n, outputs)`` values. V is clipped to ``bounds``, if they are given."""
         value = state_values(next_q, probs=self.next_probs, mask=self.next_mask)
         return torch.addcmul(self.reward, self.discount, value if bounds is None else value.clamp_(*bounds))
 
     def split(self, size: int) -> list[Self]:
-        """The same targets, ``size`` at a time."""
+        """The same targets, in pieces of ``size`` transitions."""
         count = math.ceil(len(self.reward) / size)
         columns: list[Any] = [[None] * count if part is None else part.split(size) for part in vars(self).values()]
         return [type(self)(*part) for part in zip(*columns, strict=True)]
 
 
 def next_probs(policy: Policy, data: Transitions, n_actions: int) -> Tensor:
-    """The ``(n, n_actions)`` probabilities of ``policy`` at the successors, where it must keep to the legal actions."""
+    """The ``(n, n_actions)`` probabilities of ``policy`` at the successors. An illegal choice is an error."""
     return action_probabilities(policy, data.next_state, n_actions, data.next_legal)

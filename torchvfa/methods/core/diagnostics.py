@@ -1,4 +1,4 @@
-"""What a fit reports, and the two ways in which an iteration can fail."""
+"""What a fit reports, and the two ways in which an iteration can fail: diverging, and stopping short."""
 
 import warnings
 
@@ -16,15 +16,15 @@ class ConvergenceWarning(RuntimeWarning):
 
 
 def warn_unless_converged(name: str, diagnostics: Diagnostics) -> None:
-    """Warn, on behalf of the caller's caller, if ``diagnostics`` say that an iteration stopped short."""
+    """Give a `ConvergenceWarning` that names the cause, if ``diagnostics`` say that an iteration stopped short."""
     if diagnostics.get(CONVERGED, 1):
         return
     if length := diagnostics.get("policy/cycle_length"):
-        cause = f"its policy cycles among {length:.0f}, and it keeps the one with the least Bellman error"
+        cause = f"it cycles among {length:.0f} policies, and keeps the one with the least Bellman error"
     elif diagnostics.get("value/out_of_bounds"):
         cause = "it ended on values that the rewards rule out. Use other features, or AdaptiveQ, which needs none"
     elif "solver/passes" in diagnostics:
-        cause = "it has too many weights to solve for its limit, and made one pass of steps. Set passes= to make more"
+        cause = "it has too many weights for a direct solve, and made one pass over the data. Set passes= to make more"
     elif (radius := diagnostics.get("model/spectral_radius", 0)) >= 1:
         cause = (
             f"its model's rollouts diverge (spectral radius {radius:.3g}), so its weights are not their value. "

@@ -1,4 +1,4 @@
-"""The protocol through which policy iteration and the bootstrap fit one method to the same data again and again."""
+"""`Evaluator`: the protocol with which policy iteration and the bootstrap refit one method on the same data."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class ActionValues(NamedTuple):
-    """Some transitions, with Q at their states and successors, and the best legal action at each successor."""
+    """A batch of transitions, with Q at their states and successors, and the greedy action at each successor."""
 
     data: Transitions
     values: Tensor
@@ -25,9 +25,12 @@ class ActionValues(NamedTuple):
 
 
 class Resampler(NamedTuple):
-    """Each transition's group, and a function that refits the method with each group repeated a given number of times.
+    """What a bootstrap needs: the groups of transitions to resample, and a way to refit on each sample.
 
-    ``refits`` takes an iterator of ``(groups,)`` counts, and yields each back once the method is fitted to it.
+    Attributes:
+        group: ``(n,)``, each transition's group.
+        refits: Takes an iterator of ``(groups,)`` counts, which say how often each group occurs in a sample. It yields
+            each back once the method is fitted to that sample.
     """
 
     group: Tensor
@@ -35,9 +38,9 @@ class Resampler(NamedTuple):
 
 
 class Evaluator:
-    """A method with its data, as ``method.prepare(data)`` returns it.
+    """A method together with its data, as ``method.prepare(data)`` returns it.
 
-    This one calls ``fit`` each time. A method that can keep work between fits returns a subclass.
+    This base class calls ``fit`` for each policy. A method that can reuse work between fits returns a subclass.
 
     Attributes:
         batches: The checked data.
@@ -51,11 +54,11 @@ class Evaluator:
         self.batches = method.checked_batches(data)
 
     def evaluate(self, policy: Policy | None = None) -> Diagnostics:
-        """Fit the method to ``policy``, by default as ``fit`` chooses it. On an error the method stays as it was."""
+        """Fit the method to ``policy``, whose default is that of ``fit``. An error leaves the method unchanged."""
         return self.method.fit(self.data, policy)
 
     def action_values(self) -> Iterator[ActionValues]:
-        """The method's present values on the data, a part at a time."""
+        """The method's current values on the data, a batch at a time."""
         for batch in self.batches:
             next_values = self.method(batch.next_state)
             yield ActionValues(
@@ -63,12 +66,12 @@ class Evaluator:
             )
 
     def extend(self, batch: Transitions) -> None:
-        """Add transitions, whose episode ids go on from those before."""
+        """Add transitions. Their episode ids must continue the numbering of the earlier ones."""
         self.data = Transitions.cat([self.batches.whole(), batch.to(self.method.device)], renumber=False)
         self.batches = self.method.checked_batches(self.data)
 
     def resampler(self, policy: Policy, segment: Tensor, generator: torch.Generator) -> Resampler:
-        """The way to evaluate ``policy`` on bootstrap samples of the data's segments."""
+        """A `Resampler` that evaluates ``policy`` on bootstrap samples of the ``(n,)`` trajectory segments."""
         data = self.batches.whole()
 
         def refits(draws: Iterator[Tensor]) -> Iterator[Tensor]:
@@ -80,8 +83,8 @@ class Evaluator:
         return Resampler(segment, refits)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs, beside the method and the data, to repeat this one's fits to the last bit."""
+        """What a resumed run needs, besides the method and the data, to reproduce this one's fits exactly."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Carry on from `state_dict`."""
+        """Resume from `state_dict`."""

@@ -1,4 +1,4 @@
-"""The features of transitions, a chunk of rows at a time."""
+"""The features of a data set's states and successors, computed in chunks and cached if they fit."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -18,15 +18,18 @@ from torchvfa.methods.core.backup import Backup
 from torchvfa.methods.core.coverage import tried_actions
 from torchvfa.methods.core.sharding import Sharding
 
-Target = Policy | Tensor | None  # ``(k, n_actions)`` weights stand for the policy that is greedy in them
+Target = Policy | Tensor | None  # a policy, or ``(k, n_actions)`` weights that stand for their greedy policy
 
-_CHUNK_ENTRIES = 2**19  # 4 MB of features, which stay in the cache
-_MIN_CHUNK_ROWS = 1024  # fewer would make the products slow
+_CHUNK_ENTRIES = 2**19  # 4 MB of features, which stay in the processor's cache
+_MIN_CHUNK_ROWS = 1024  # fewer transitions would make the matrix products slow
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some rows with their ``(m, k)`` features, dense or sparse. ``next_phi`` means nothing where a row terminated."""
+    """``m`` transitions, with the ``(m, k)`` features of their states and successors, dense or sparse.
+
+    ``next_phi`` is arbitrary where the episode terminated.
+    """
 
     data: Transitions
     phi: Tensor
@@ -36,7 +39,7 @@ class Chunk:
 
     @classmethod
     def of(cls, data: Transitions, features: Callable[[Tensor], Tensor]) -> "Chunk":
-        """Evaluate ``features``, except at terminal states and at successors that the next row starts from."""
+        """Evaluate ``features``, skipping terminal states, and successors that are also the next transition's state."""
         states, successor = stack_states(data.state, data.next_state, data.continues, ~data.terminated)
         table = features(states)
         table = table.to_sparse_coo() if table.layout != torch.strided else table
@@ -50,14 +53,14 @@ class Chunk:
     def backup(
         self, policy: Target, *, gamma: float, lam: float = 0.0, n_actions: int | None, gaps: Tensor | None = None
     ) -> Backup:
-        """As `Backup.of`, where ``(k, n_actions)`` weights may stand for their greedy policy, which avoids ``gaps``."""
+        """As `Backup.of`. ``policy`` may also be ``(k, n_actions)`` weights, whose greedy policy avoids ``gaps``."""
         if isinstance(policy, Tensor):
             probs = one_hot(self.predict(policy, gaps).greedy, policy.shape[1]).double()
             return Backup.toward(self.data, probs, gamma=gamma, lam=lam)
         return Backup.of(self.data, policy, gamma=gamma, lam=lam, n_actions=n_actions)
 
     def predict(self, weights: Tensor, gaps: Tensor | None = None) -> "Prediction":
-        """What ``(k, outputs)`` weights give here. The last two answers are kept, since policy iteration asks again."""
+        """The values of ``(k, outputs)`` weights. The last two results are cached for policy iteration."""
         allowed = self.allowed(gaps)
         for prediction in self._recent:
             if prediction.next_mask is allowed and torch.equal(prediction.weights, weights):
@@ -66,7 +69,7 @@ class Chunk:
         return self._recent[-1]
 
     def allowed(self, gaps: Tensor | None) -> Tensor | None:
-        """The mask of a greedy policy at the successors: the legal actions that were tried, or else all legal ones."""
+        """The actions open to a greedy policy at the successors: legal and tried, or just legal if none is both."""
         if gaps is None or not len(gaps):
             return self._legal
         if not (self._allowed and torch.equal(self._allowed[0][0], gaps)):
@@ -87,7 +90,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Prediction:
-    """The values of some weights on a chunk, each worked out when first asked for."""
+    """The values of some weights on a chunk. Each is computed on first use."""
 
     phi: Tensor
     next_phi: Tensor
@@ -106,7 +109,7 @@ class Prediction:
 
     @cached_property
     def greedy(self) -> Tensor:
-        """``(m,)``, the best allowed actions at the successors."""
+        """``(m,)``, the greedy actions at the successors, among those in ``next_mask``."""
         return greedy_actions(self.next_values.contiguous(), self.next_mask)
 
     def _apply(self, phi: Tensor) -> Tensor:
@@ -120,17 +123,17 @@ def entries(matrix: Tensor) -> int:
 
 
 class FeatureTable:
-    """A re-iterable of chunks. It computes features once if all of them fit in ``room``, and else in each pass.
+    """A re-iterable of `Chunk`. It computes the features once if they fit in ``room``, and otherwise in every pass.
 
     Args:
         features: From ``(n, d)`` states to checked ``(n, k)`` float64 features.
         batches: A re-iterable of checked batches.
-        room: How many float64 numbers it may keep.
+        room: How many float64 numbers it may cache.
         sharding: If given, the table holds only this rank's share of the transitions.
 
     Attributes:
         k: The number of features.
-        kept: The leading chunks, as many as fit and at least one, once there has been a pass.
+        kept: After a pass, the cached chunks: the first ones, as many as fit and at least one.
         communicator: The ranks over which sums on this table must be added up.
     """
 
@@ -143,15 +146,18 @@ class FeatureTable:
         sharding: Sharding | None = None,
     ) -> None:
         self.features, self.room = features, room
-        self._probe = features(next(iter(batches)).state[:2])
+        first = next(iter(batches))
+        # Features cost about the same for a small batch as for two states, so such a batch is its own probe.
+        whole = isinstance(batches, list) and len(batches) == 1 and len(first) <= _MIN_CHUNK_ROWS and not sharding
+        self.kept: list[Chunk] = [Chunk.of(first, features)] if whole else []
+        self._probe = self.kept[0].phi if whole else features(first.state[:2])
         self.k, self.device = self._probe.shape[1], self._probe.device
-        self.kept: list[Chunk] = []
         self._sharding, self.communicator = sharding, sharding.communicator if sharding else ALONE
         self._sources = [batches]
-        self._sources_kept = 0
+        self._sources_kept = int(whole)
 
     def extend(self, batches: Iterable[Transitions]) -> None:
-        """Add rows at the end."""
+        """Append transitions."""
         self._sources.append(batches)
         self.kept = self.kept if self._sources_kept else []
 

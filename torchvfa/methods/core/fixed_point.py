@@ -1,4 +1,4 @@
-"""The driver of value iteration: when it has converged, and what it says when it has not."""
+"""The loop of value iteration, with its test for convergence and optional extrapolation."""
 
 import math
 from collections.abc import Callable
@@ -10,20 +10,22 @@ from torch import Tensor
 from torchvfa.functional import effective_horizon
 from torchvfa.methods.core.diagnostics import CONVERGED, Diagnostics
 
-_CYCLE = 12  # backups between extrapolations: more make their Gram matrix singular
-_ROUNDING = 1e-14  # the least relative change that float64 sums reliably get below
-_PROGRESS = 1e-8  # a step that shrinks by less than this share has stalled
-_WORTH_EXTRAPOLATING = 0.9  # the share of the last step that an extrapolated one must beat
+_CYCLE = 12  # backups between extrapolations: with more, the Gram matrix of their steps is singular
+_ROUNDING = 1e-14  # the smallest relative change that float64 sums reliably reach
+_PROGRESS = 1e-8  # a step that shrinks by less than this share has stalled: rounding alone can give that much
+# An extrapolated iterate must shorten the step to this share, so that the iteration still contracts.
+_WORTH_EXTRAPOLATING = 0.9
+_LONGEST = 1e4  # caps the horizon in `step_tolerance`, so that the tolerance is attainable at γ = 1
 
 
 class FixedPoint(NamedTuple):
-    """Where an iteration ended.
+    """The result of `fixed_point`.
 
     Attributes:
         values: The last iterate.
         converged: Whether that is the fixed point, to within the tolerance.
         steps: The number of backups.
-        change: The largest change in the last of them.
+        change: The largest change of an entry in the last backup.
     """
 
     values: Tensor
@@ -33,7 +35,7 @@ class FixedPoint(NamedTuple):
 
     @property
     def diagnostics(self) -> Diagnostics:
-        """What a method adds to its report. ``fit`` warns if that says that it did not converge."""
+        """The entries to add to a method's diagnostics. They make ``fit`` warn if the iteration stopped short."""
         return {CONVERGED: float(self.converged), "solver/steps": self.steps}
 
 
@@ -48,15 +50,17 @@ def fixed_point(
     patience: float = math.inf,
     solved: Callable[[Tensor, int], bool] | None = None,
 ) -> FixedPoint:
-    """Apply ``backup`` until it changes no entry by more than ``tolerance`` times the largest.
+    """Apply ``backup`` to ``values`` until no entry changes by more than ``tolerance`` times the largest entry.
 
     Args:
-        extrapolate: After each cycle, try the affine mix of its iterates whose steps cancel best (reduced-rank
-            extrapolation), and take that if its own step is shorter. A contraction still converges, often many times
-            faster. Leave it off without a discount, where it could land on a wrong one of many fixed points.
-        cycle: The number of backups between checks.
+        extrapolate: Whether to try reduced-rank extrapolation after each cycle: the affine combination of the cycle's
+            iterates whose steps cancel best. It is accepted only if its own step is shorter, so a contraction still
+            converges, often many times faster. Leave it off at γ = 1, where it could reach the wrong one of many fixed
+            points.
+        cycle: The number of backups between tests for convergence.
         patience: Give up after this many backups in which the step has not shrunk.
-        solved: Given an iterate and the backups so far, whether the caller has found the fixed point another way.
+        solved: Called with an iterate and the number of backups so far. It returns True if the caller has found the
+            fixed point another way.
     """
     shortest, shortest_at = math.inf, 0
     for steps in range(cycle, max_steps + cycle, cycle):
@@ -72,7 +76,7 @@ def fixed_point(
 
 def step_tolerance(gamma: float, error: float) -> float:
     """The relative step below which the values of a γ-contraction are within a relative ``error`` of their limit."""
-    return max(error / effective_horizon(gamma, 1e4), _ROUNDING)
+    return max(error / effective_horizon(gamma, _LONGEST), _ROUNDING)
 
 
 def _run_cycle(
@@ -85,7 +89,7 @@ def _run_cycle(
         return values, change
     steps /= change
     gram = steps @ steps.T
-    gram.diagonal().mul_(1 + 1e-12)
+    gram.diagonal().mul_(1 + 1e-12)  # the steps are nearly dependent
     mix = torch.linalg.solve_ex(gram, torch.ones_like(gram[0])).result
     improved = backup(guess := torch.tensordot(mix / mix.sum(), history[1:], 1))
     shorter = float((improved - guess).abs().max())

@@ -1,4 +1,4 @@
-"""Looking one step ahead with a model of the task."""
+"""One-step lookahead with a model of the task, which turns state values into action values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +12,10 @@ Model = Callable[[Tensor, Tensor], tuple[Any, Any, Any]]
 
 
 def look_ahead(model: Model, state: Tensor, n_actions: int, value: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """The ``(n, n_actions)`` rewards and expected next values under a true model.
+    """The ``(n, n_actions)`` rewards and expected next values that ``model`` gives at ``(n, d)`` states.
 
-    The model may give ``(n, q, d)`` next states, all equally likely, and then ``(n,)`` or ``(n, q)`` of the rest.
+    For each state and action, the model may return ``q`` equally likely next states, as ``(n, q, d)``. Its rewards and
+    terminations are then ``(n,)`` or ``(n, q)``.
     """
     states = state.repeat_interleave(n_actions, 0)
     (n, d), device = states.shape, state.device

@@ -1,4 +1,4 @@
-"""The sums from which least-squares methods solve, accumulated a chunk of rows at a time."""
+"""The matrix A and vector b of the least-squares methods, accumulated a chunk of transitions at a time."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -15,24 +15,27 @@ from torchvfa.serialization import FittedModule
 
 
 class Moments(FittedModule):
-    """A = Σ z·(φ − γφ′)ᵀ/n and b = Σ z·r/n, where z is a row's features or its trace.
+    """A = Σ z·(φ − γφ′)ᵀ/n and b = Σ z·r/n, where z is a transition's eligibility trace, or φ at λ = 0.
 
-    With several outputs (actions), weight ``a·k + j`` belongs to feature j of output a. Each row adds only to the
-    blocks that it touches. Call `reset`, then `add` each chunk in order.
+    With several outputs (actions), weight ``a·k + j`` belongs to feature j of output a, and a transition adds only to
+    the blocks of the actions that it involves. Call `reset`, then `add` each chunk in order.
 
     Attributes:
-        sums: n·A as ``(outputs, k, outputs, k)`` blocks.
-        targets: n·b as ``(outputs, k)``.
-        ends: Σr and Σ(1 − γ), whose ratio is the constant value with a mean TD error of zero.
+        sums: n·A, as ``(outputs, k, outputs, k)`` blocks.
+        targets: n·b, as ``(outputs, k)``.
+        ends: Σr and Σ(1 − γ), with γ = 0 at terminations. Their ratio is `level`.
         scales: The sizes of the features, and the count n.
+        trace: The last transition's trace, kept because its trajectory may continue in the next chunk.
+        onward: The decay of that trace, for each action that may come next.
+        awaited: The state and episode with which that trajectory would continue.
     """
 
     sums: Tensor
     targets: Tensor
     ends: Tensor
-    trace: Tensor  # the last row's trace, ...
-    onward: Tensor  # ... how much of it carries into each action that may come next, ...
-    awaited: Tensor  # ... and the state and episode with which its trajectory would go on
+    trace: Tensor
+    onward: Tensor
+    awaited: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +53,7 @@ class Moments(FittedModule):
         n_actions: int | None,
         gaps: Tensor | None = None,
     ) -> Self:
-        """The moments of TD(λ) on all of a table, for a target as `Chunk.backup` takes it."""
+        """The moments of TD(λ) on a whole table. ``target`` and ``gaps`` are as for `Chunk.backup`."""
         moments = cls().to(table.device)
         moments.reset(table.k, n_actions or 1)
         for chunk in table:
@@ -59,7 +62,7 @@ class Moments(FittedModule):
         return moments
 
     def reset(self, k: int, outputs: int = 1) -> None:
-        """Start from no rows."""
+        """Start from no transitions, with ``k`` features for each output."""
         check_memory(
             f"A least-squares system of {k * outputs:,} weights",
             3 * (k * outputs) ** 2,
@@ -72,7 +75,7 @@ class Moments(FittedModule):
         self.forget_trace()
 
     def forget_trace(self) -> None:
-        """Take the next row to start a trajectory."""
+        """Treat the next transition as the start of a trajectory."""
         self.trace = self.onward = self.awaited = self.sums.new_empty(0)
 
     @property
@@ -85,16 +88,22 @@ class Moments(FittedModule):
         """b, ``(outputs·k,)``."""
         return self.targets.view(-1) / self.scales.count
 
-    def anchor(self) -> Tensor:
-        """The ``(k,)`` weights of the best constant value: what to assume wherever the data say nothing.
-
-        Zero would not do. It is the best value under costs, and a constant added to the rewards would not move it.
-        """
+    @property
+    def level(self) -> float:
+        """The constant value whose mean TD error is zero, or 0 if there is none."""
         reward, ends = self.ends.tolist() or (0.0, 0.0)
-        return self.scales.flat_weights() * (reward / ends if ends else 0.0)
+        return reward / ends if ends else 0.0
+
+    def anchor(self) -> Tensor:
+        """``(k,)`` weights that give about `level` at every state. The default ridge pulls towards them.
+
+        Pulling towards zero would make unvisited states look best wherever rewards are negative, and adding a constant
+        to the rewards could then change the policy.
+        """
+        return self.scales.flat_weights() * self.level
 
     def add(self, chunk: Chunk, backup: Backup, lam: float = 0.0) -> None:
-        """Add rows, whose ``backup`` was made with this ``lam``. A trajectory may go on from one call to the next."""
+        """Add a chunk, whose ``backup`` was made with the same ``lam``. A trajectory may continue in the next call."""
         self.count(chunk, backup)
         if lam == 0:
             left = scale_rows(chunk.phi, backup.ratio)
@@ -110,13 +119,13 @@ class Moments(FittedModule):
         self.onward = lam * backup.discount[-1] * ~last.truncated * backup.next_probs[-1]
 
     def count(self, chunk: Chunk, backup: Backup) -> None:
-        """Add transitions to `scales` and `ends` alone."""
+        """Add a chunk to `scales` and `ends`, but not to A and b."""
         self.scales.add(chunk.phi, backup.action)
         if len(self.ends):
             self.ends += torch.stack([chunk.data.reward, 1 - backup.discount]).sum(1)
 
     def add_block(self, output: int, left: Tensor, chunk: Chunk, backup: Backup, rows: Tensor | None = None) -> None:
-        """Add leftᵀ(Φ − γΦ′) and leftᵀr to one output's equations. ``left`` has a row for each of ``rows``, or all."""
+        """Add leftᵀ(Φ − γΦ′) and leftᵀr to one output's equations, over the transitions at ``rows``, or all of them."""
         self.targets[output] += left.t() @ take(chunk.data.reward, rows)
         own, ahead = (take(weights, rows) for weights in backup.coefficients())
         for other in (own + ahead).any(0).nonzero()[:, 0].tolist():
@@ -126,7 +135,7 @@ class Moments(FittedModule):
             add_product(self.sums[output, :, other], take(left, touched), right)
 
     def totals(self) -> list[Tensor]:
-        """The tensors that add up over disjoint sets of trajectories, as when each process holds some of the data."""
+        """The tensors that are sums over trajectories, which can be added up across ranks or resampled."""
         return [self.sums, self.targets, self.ends, *self.scales.buffers()]
 
     def _traces(self, chunk: Chunk, backup: Backup) -> Iterator[Tensor]:
@@ -141,7 +150,7 @@ class Moments(FittedModule):
 
 
 def add_switches(sums: Tensor, chunk: Chunk, old: Tensor, new: Tensor, gamma: float) -> None:
-    """Change `Moments.sums`, at λ = 0, from those of the ``old`` actions at the successors to those of the ``new``."""
+    """Update `Moments.sums`, at λ = 0, for a change in the actions at the successors from ``old`` to ``new``."""
     assert chunk.data.action is not None
     rows, outputs = ((old != new) & ~chunk.data.terminated).nonzero()[:, 0], len(sums)
     kinds, order = ((chunk.data.action[rows] * outputs + old[rows]) * outputs + new[rows]).sort(stable=True)
@@ -172,7 +181,7 @@ def differences(chunk: Chunk, own: Tensor, ahead: Tensor, rows: Tensor | None = 
 
 
 def groups(action: Tensor, outputs: int) -> Iterator[tuple[int, Tensor | None]]:
-    """Each output with the rows that train it. None stands for all rows."""
+    """Each output with the indices of the transitions that train it. None stands for all of them."""
     return ((output, where(action == output)) for output in range(outputs))
 
 
@@ -202,7 +211,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _outer_products(left: Tensor, right: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """The positions and values of the products of each two entries that share a row."""
+    """The positions and values of the terms of leftᵀ·right, for two coalesced sparse matrices."""
     (left_row, left_column), (right_row, right_column) = left.indices(), right.indices()
     counts = right_row.bincount(minlength=len(right))
     partners = counts[left_row]

@@ -1,22 +1,30 @@
-"""The sizes of features, which make ridges and penalties free of units."""
+"""Running statistics of the features' sizes, which make ridges and penalties independent of the features' scale."""
 
 import torch
 from torch import Tensor
 
 from torchvfa.serialization import FittedModule
 
-_LOCAL_SHARE = 0.2  # a feature that is active on more of the data than this has surely shown its peak
-_FLAT = 1 - 1e-9  # a ratio of sums that is 1 but for rounding
+_LOCAL_SHARE = 0.2  # a feature that is active on more than this share of the data has been seen at its peak
+_FLAT = 1 - 1e-9  # a ratio of sums above this is 1 but for rounding
 
 
 class FeatureScales(FittedModule):
-    """Running counts of transitions and of non-zero entries, and sums of φ, |φ| and φ²."""
+    """Running sums over the transitions' features.
+
+    Attributes:
+        count: The number of transitions.
+        sums: ``(3, k)``, each feature's number of non-zero entries, Σ|φ| and Σφ².
+        signed: ``(k,)``, Σφ.
+        by_action: ``(outputs, 2, k)``, Σ|φ| and Σφ² over each action's transitions. V leaves it at zero.
+        action_counts: ``(outputs,)``, the number of those transitions.
+    """
 
     count: Tensor
-    sums: Tensor  # (3, k): of |φ|⁰, |φ| and φ²
-    signed: Tensor  # (k,): of φ
-    by_action: Tensor  # (outputs, 2, k): of |φ| and φ² over each output's transitions, if there are several outputs
-    action_counts: Tensor  # (outputs,): of those transitions
+    sums: Tensor
+    signed: Tensor
+    by_action: Tensor
+    action_counts: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,7 +37,7 @@ class FeatureScales(FittedModule):
         self.by_action, self.action_counts = zeros(outputs, 2, k), zeros(outputs)
 
     def add(self, phi: Tensor, action: Tensor | None = None) -> None:
-        """Add ``(m, k)`` features, dense or sparse. With several outputs, ``action`` says which each trains."""
+        """Add ``(m, k)`` features, dense or sparse, and for Q the ``(m,)`` actions that were taken."""
         outputs = len(self.by_action)
         action = action if outputs > 1 else None
         parts = _sums(phi, action, outputs)
@@ -48,9 +56,10 @@ class FeatureScales(FittedModule):
         return self.sums[2] / self.count
 
     def flat_weights(self) -> Tensor:
-        """``(k,)`` weights whose value is about 1 at any state, seen or not, or zeros if the features suggest none.
+        """``(k,)`` weights whose value is about 1 at every state, visited or not.
 
-        They are those of a constant feature, or else equal weights on features that are never negative.
+        They use a constant feature if there is one, and otherwise weight non-negative features equally. For any other
+        features they are zero.
         """
         _, magnitudes, squares = self.sums
         weights = torch.zeros_like(squares)
@@ -65,20 +74,21 @@ class FeatureScales(FittedModule):
         return weights
 
     def heights(self) -> Tensor:
-        """The ``(k,)`` sizes that features have where they are active. A faint one's is taken to be typical."""
+        """Each feature's ``(k,)`` size where it is active, Σφ²/Σ|φ|. A faint feature gets at least the typical size."""
         heights, shown, typical = self._survey(_LOCAL_SHARE)
         return heights.where(shown, heights.maximum(typical))
 
     def floors(self, share: float = _LOCAL_SHARE) -> Tensor:
-        """A floor under the mean square of each faint feature: that of one transition at a typical height."""
+        """A ``(k,)`` lower limit for each faint feature's mean square: that of one transition at the typical height."""
         _, shown, typical = self._survey(share)
         return ~shown * typical.square() / self.count
 
     def _survey(self, share: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Each feature's height, whether the data have shown it, and the typical height of those that they have.
+        """Each feature's height, whether the data show its peak, and the median height of those for which they do.
 
-        They have for an indicator, and for a feature that is active on more than ``share`` of the rows. Any other is
-        faint: it may have shown only its tail, and if scaled up from that would wreck the values near its centre.
+        They do for an indicator, and for a feature that is active on more than ``share`` of the transitions. Any other
+        feature is *faint*: the data may show only its tail, and rescaling it by that would ruin the values near its
+        centre.
         """
         nonzero, magnitudes, squares = self.sums
         heights = (squares / magnitudes).nan_to_num(0)
@@ -88,7 +98,7 @@ class FeatureScales(FittedModule):
 
 
 def _sums(phi: Tensor, action: Tensor | None, outputs: int) -> Tensor:
-    """``(4, outputs, k)``: the sums of |φ|⁰, |φ|, φ² and φ for each action."""
+    """``(4, outputs, k)``: the sums of |φ|⁰, |φ|, φ² and φ for each action. With no actions there is one output."""
     (m, k), outputs = phi.shape, 1 if action is None else outputs
     if phi.is_sparse:
         phi = phi.coalesce()

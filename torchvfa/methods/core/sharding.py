@@ -1,4 +1,4 @@
-"""Dividing one data set, which every rank sees whole, among the ranks."""
+"""Dividing a data set among the ranks of a distributed run, each of which reads all of it."""
 
 import itertools
 import zlib
@@ -9,14 +9,14 @@ import torch
 from torchvfa.data import Transitions
 from torchvfa.distributed import Communicator
 
-_BLOCK_ROWS = 128  # even, so that doubled samples stay in pairs
+_BLOCK_ROWS = 128  # small, so that ranks get equal work, and even, so that double samples stay in pairs
 
 
 class Sharding:
-    """Blocks of transitions go to each rank in turn.
+    """Assigns blocks of consecutive transitions to the ranks in turn.
 
     Args:
-        whole_trajectories: Whether a trajectory stays with the block in which it starts, as traces need.
+        whole_trajectories: Whether a trajectory goes whole to the rank of its first block, as eligibility traces need.
     """
 
     def __init__(self, communicator: Communicator, *, whole_trajectories: bool) -> None:
@@ -24,7 +24,7 @@ class Sharding:
         self._compared = False
 
     def __call__(self, batches: Iterable[Transitions]) -> Iterator[Transitions]:
-        """This rank's share. The first pass checks that all ranks saw the same data."""
+        """This rank's share of each batch. The first pass checks that all ranks read the same data."""
         seen = start = checksum = 0
         for batch, following in itertools.pairwise(itertools.chain(batches, [None])):
             assert batch is not None
@@ -40,7 +40,7 @@ class Sharding:
                 position = position.cummax(0).values
                 start = int(position[-1]) if joined[-1] else seen
                 batch = batch[:]
-                batch.truncated = ~joined  # or trajectories might join once the transitions between them are gone
+                batch.truncated = ~joined  # or two trajectories could join once those between them are removed
             yield batch[position // _BLOCK_ROWS % self.communicator.size == self.communicator.rank]
         if not self._compared:  # later passes may be made by some ranks only
             self._compared = True

@@ -1,4 +1,4 @@
-"""Methods that weight all of a given set of features."""
+"""Least-squares methods, which give a weight to every one of a fixed set of features."""
 
 from torchvfa.methods.linear.base import LinearMethod
 from torchvfa.methods.linear.brm import BRM, pair_up

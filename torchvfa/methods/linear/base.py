@@ -11,17 +11,18 @@ from torchvfa.nn.rbf import RBF, AdaptiveRBF
 
 
 class LinearMethod(Method, abstract=True):
-    """V(s) = φ(s)·w, or Q(s, a) = φ(s)·wₐ.
+    """A value function that is linear in given features: V(s) = φ(s)·w, or Q(s, a) = φ(s)·wₐ.
 
-    Where the data have tried some actions and not others, Q puts the others just below the worst of those.
+    The exception is an action that the data never tried near a state. Its value is just below that of the worst tried
+    one.
 
     Args:
         features: φ, any module or function from ``(n, d)`` states to ``(n, k)`` features, dense or sparse.
         gamma, n_actions, model, seed: As for `Method`.
 
     Attributes:
-        weights: ``(k,)`` for V and ``(k, n_actions)`` for Q. Empty until there has been data.
-        gaps: Which actions are untried where, as `torchvfa.methods.core.coverage` describes.
+        weights: ``(k,)`` for V and ``(k, n_actions)`` for Q. Empty before the first fit or update.
+        gaps: Which actions are untried where, in the form that `torchvfa.methods.core.coverage` describes.
     """
 
     weights: Tensor
@@ -42,7 +43,7 @@ class LinearMethod(Method, abstract=True):
 
     @property
     def may_restart(self) -> bool:
-        """Whether policy iteration that ends badly may start again from value iteration on the same features."""
+        """Whether policy iteration may restart from value iteration on the same features, if it ends badly."""
         return True
 
     def units(self) -> tuple[Tensor, Tensor] | None:

@@ -1,4 +1,4 @@
-"""Linear methods that learn from all of the data at once."""
+"""The base class of the linear methods that learn from a whole data set at once."""
 
 import math
 import warnings
@@ -19,50 +19,50 @@ from torchvfa.methods.core.evaluator import ActionValues, Evaluator, Resampler
 from torchvfa.methods.core.feature_table import Chunk, FeatureTable, Prediction, Target
 from torchvfa.methods.linear.base import LinearMethod
 
-_STREAM_ROOM = 2**25  # 270 MB
-_UNTRIED_SHARE = 0.05  # of the successors: below it, the edge of any data set would draw a warning
+_STREAM_ROOM = 2**25  # 270 MB: data that come as a stream may be far larger than the memory
+_UNTRIED_SHARE = 0.05  # of the successors. With a lower share, the edge of any data set would cause a warning
 
 
 class BatchMethod(LinearMethod, abstract=True):
-    """A linear method that reads its data as a `FeatureTable`, which policy iteration then builds only once.
+    """A linear method that reads its data as a `FeatureTable`, so that policy iteration computes features only once.
 
-    A subclass writes `learn`.
+    A subclass implements `learn`.
 
     Attributes:
-        doubled: Whether transitions 2i and 2i + 1 are independent draws from one state.
+        doubled: Whether the data are double samples: transitions 2i and 2i + 1 are independent draws from one state.
     """
 
     lam = 0.0
     doubled: bool | None = False
 
     def prepare(self, data: Data) -> Evaluator:
-        """An evaluator that keeps the features, unless a subclass has its own ``fit``, which must then be called."""
+        """An evaluator that caches the features. A subclass that overrides ``fit`` gets one that calls it instead."""
         return self._evaluator(data) if type(self).fit is Method.fit else super().prepare(data)
 
     def tabulate(self, batches: Batches) -> FeatureTable:
-        """The table of checked data that `learn` takes."""
+        """The features of checked data, as `learn` takes them."""
         return FeatureTable(self._phi, batches)
 
     def learn(self, table: FeatureTable, target: Target) -> Diagnostics:
-        """Set the weights from ``table`` alone."""
+        """Set the weights from ``table`` alone, for the policy that ``target`` stands for."""
         raise NotImplementedError
 
     def relearn(self, table: FeatureTable, target: Target) -> Diagnostics:
-        """`learn`, where the present weights are those of a similar policy, and may serve as a warm start."""
+        """`learn`, when the current weights are those of a similar policy and may serve as a warm start."""
         return self.learn(table, target)
 
     def target(self, policy: Policy | None, k: int) -> Target:
-        """``policy``, or for Q by default the present weights of ``k`` features."""
+        """``policy``, or by default for Q the current weights, which stand for their greedy policy."""
         if policy is not None or self.n_actions is None:
             return policy
         return self._weight_matrix(k)
 
     def predict(self, chunk: Chunk) -> Prediction:
-        """The present values on a chunk."""
+        """The current values on a chunk."""
         return chunk.predict(self._weight_matrix(chunk.phi.shape[1]), self.gaps)
 
     def report(self, table: FeatureTable, target: Target) -> Diagnostics:
-        """The usual diagnostics. The Bellman error is that of the transitions whose features are at hand."""
+        """The diagnostics of a fit. The Bellman error is over the transitions whose features are cached."""
         errors = [self._errors(chunk, target) for chunk in table.kept]
         sums = table.communicator.gather((sum(float(part @ part) for part in errors), sum(map(len, errors))))
         squares, rows = map(sum, zip(*sums, strict=True))
@@ -77,7 +77,9 @@ class BatchMethod(LinearMethod, abstract=True):
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         table = self.tabulate(batches)
         diagnostics = self.learn(table, self.target(policy, table.k))
-        if policy is not None and len(self.gaps) and not isinstance(policy, UniformPolicy):  # a mere starting point
+        if (
+            policy is not None and len(self.gaps) and not isinstance(policy, UniformPolicy)
+        ):  # that is only a first policy
             self._warn_if_untried(table.kept[0], policy)
         return diagnostics
 
@@ -86,8 +88,8 @@ class BatchMethod(LinearMethod, abstract=True):
         share = float((next_probs(policy, chunk.data, self.gaps.shape[1]) * untried).sum(1).mean())
         if share > _UNTRIED_SHARE:
             warnings.warn(
-                f"The data cannot value this policy: in {share:.0%} of the successors it takes an action that they "
-                "never tried there. Gather data that take its actions.",
+                f"This policy's values are unreliable: in {share:.0%} of the successors it takes an action that the "
+                "data never tried there. Gather data that include its actions.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -107,12 +109,12 @@ class BatchMethod(LinearMethod, abstract=True):
 
 
 def room_for(batches: Batches) -> float:
-    """How many numbers of features to keep between passes: a quarter of the memory, or 270 MB for a stream."""
+    """How many feature values to cache between passes: a quarter of the memory, or 270 MB for a stream."""
     return total_memory() / 8 / 4 if batches.in_memory else _STREAM_ROOM
 
 
 class TableEvaluator(Evaluator):
-    """Keeps the features between fits."""
+    """An `Evaluator` that caches the features between fits."""
 
     method: BatchMethod
 
@@ -120,7 +122,7 @@ class TableEvaluator(Evaluator):
         super().__init__(method, data)
         self.table = method.tabulate(self.batches)
         self.communicator = self.table.communicator
-        if method.n_actions:  # state values of fixed data take a single pass
+        if method.n_actions:  # V is fitted once, and so needs no cache
             self.table.room = room_for(self.batches)
 
     def evaluate(self, policy: Policy | None = None) -> Diagnostics:

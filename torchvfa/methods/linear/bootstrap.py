@@ -1,4 +1,4 @@
-"""The bootstrap of a least-squares method, which never refits it: the moments are sums over groups of segments."""
+"""The bootstrap for least-squares methods. A and b are sums over trajectories, so it resamples those sums."""
 
 import itertools
 from collections.abc import Iterator
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 _FEWEST_GROUPS, _MOST_GROUPS = 32, 256  # a bootstrap of fewer is too coarse, and one of more is no better
 _GROUP_ROOM = 2**26  # 540 MB for the groups' sums
-_DRAWS_AT_ONCE = 16  # turns their sums into one matrix product
-_FEW_WEIGHTS = 256  # up to which a solve for each resample costs a millisecond or so
-_AMPLE = 40  # transitions for each weight, from which the weights are nearly linear in a group's count
+_DRAWS_AT_ONCE = 16  # bootstrap samples whose sums are one matrix product
+_FEW_WEIGHTS = 256  # up to this many weights, solving for each sample takes only about a millisecond
+_AMPLE = 40  # with this many transitions for each weight, the weights are nearly linear in each group's count
 
 
 def moment_resampler(
@@ -36,7 +36,11 @@ def moment_resampler(
     segment: Tensor,
     generator: torch.Generator,
 ) -> Resampler:
-    """For a method that is fitted to ``policy``. To bound memory, random groups of segments stand in for them."""
+    """A `Resampler` for a method that is fitted to ``policy``.
+
+    To bound memory, it resamples random groups of trajectory segments. With many weights and ample data it does not
+    solve for each sample, but adds up the groups' jackknife influences.
+    """
     groups, unknowns = min(int(segment.max()) + 1, _MOST_GROUPS), method.moments.targets.numel()
     if method.td_moments and unknowns > _FEW_WEIGHTS and len(data) >= _AMPLE * unknowns:
         group = assign_folds(segment, groups, generator)
@@ -53,7 +57,7 @@ def moment_resampler(
 
 
 def _solved(method: "LeastSquaresMethod", sums: Tensor, draws: Iterator[Tensor]) -> Iterator[Tensor]:
-    """Solve again for each draw, given each group's totals."""
+    """Solve for each bootstrap sample, given each group's `LeastSquaresMethod.totals` as a row of ``sums``."""
     totals, room = method.totals(), sums.new_empty(_DRAWS_AT_ONCE, sums.shape[1])
     while batch := list(itertools.islice(draws, _DRAWS_AT_ONCE)):
         resamples = torch.mm(torch.stack(batch).double(), sums, out=room[: len(batch)])
@@ -73,7 +77,7 @@ def _shifted(method: "LeastSquaresMethod", influences: Tensor, draws: Iterator[T
 
 
 class _Jackknife:
-    """How far the weights move when one group is left out, from a few passes over the data and one factorisation."""
+    """How far the weights move when each group is left out, from a few passes over the data and one factorisation."""
 
     def __init__(
         self, method: "LeastSquaresMethod", table: FeatureTable, data: Transitions, policy: Policy, group: Tensor
@@ -90,7 +94,8 @@ class _Jackknife:
     def influences(self) -> Tensor:
         """``(groups, k, outputs)``: (A − A_g)⁻¹(b_g − A_g·w) for each group g, to second order in its part A_g of A.
 
-        The first order alone gives too narrow an interval, since each group has drawn the fit towards itself.
+        The first order alone gives too narrow an interval, because the fit is biased towards each group that it
+        includes.
         """
         predictions = [(now.values, now.next_values) for now in map(self._method.predict, self._table)]
         values, next_values = map(torch.cat, zip(*predictions, strict=True))
@@ -99,7 +104,7 @@ class _Jackknife:
         return both.view(len(self._shares), self._outputs, -1).mT.contiguous()
 
     def _solve(self, errors: Tensor) -> Tensor:
-        """``(groups·outputs, k)``: A⁻¹ times each group's sum of traces times ``(n,)`` errors, less its fair share."""
+        """``(groups·outputs, k)``: A⁻¹ times each group's sum of traces times ``(n,)`` errors, centred over groups."""
         weights = self._backup.coefficients()[0] * self._backup.lambda_errors(errors)[:, None]
         sums = errors.new_zeros(len(self._shares) * self._outputs, self._table.k)
         for chunk, rows in self._chunks():
@@ -121,7 +126,7 @@ class _Jackknife:
         )
 
     def _by_group(self, coefficients: Tensor, rows: slice) -> Tensor:
-        """Some rows of ``(n, outputs)`` coefficients, moved to their groups' columns of a sparse matrix."""
+        """Some transitions' ``(n, outputs)`` coefficients, as a sparse matrix with columns for each group."""
         part = coefficients[rows]
         row, output = part.nonzero().T
         places = torch.stack([row, self._group[rows][row] * self._outputs + output])

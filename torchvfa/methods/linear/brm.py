@@ -16,14 +16,15 @@ from torchvfa.nn.features import Features
 class BRM(LeastSquaresMethod):
     """Minimises the mean squared Bellman residual (Baird, 1995): A = ZᵀX/n and b = Zᵀr/n, with X = Φ − γΦ′.
 
-    Z is X with a second, independent draw of each successor.
+    Z is X with a second, independent draw of each successor (double sampling).
 
     Args:
         features, gamma, ridge, n_actions, model: As for `LeastSquaresMethod`.
         doubled: Where the second draw comes from. By default it is borrowed from the nearest transitions of the same
-            batch, unless those are deterministic. True says that transitions 2i and 2i + 1 are two draws from one
-            state, and for Q one action, as `pair_up` makes them. False takes Z = X, which under stochastic transitions
-            is biased towards flat values.
+            batch, and weighted by how well it predicts the first: the less it does, the closer the answer is to LSTD's.
+            Deterministic data need none. True says that transitions 2i and 2i + 1 are two draws from one state, and for
+            Q from one action, as `pair_up` arranges them. False takes Z = X, which is biased towards flat values if
+            transitions are stochastic.
     """
 
     td_moments = False
@@ -53,7 +54,7 @@ class BRM(LeastSquaresMethod):
 
 
 def borrowed_terms(draws: SecondDraws, chunk: Chunk, backup: Backup, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """What TD's sums ΦᵀWX and ΦᵀWr exceed ZᵀWX and ZᵀWr by, for ``(n,)`` weights W and Z with borrowed successors."""
+    """The terms to subtract from TD's sums ΦᵀWX and ΦᵀWr to get BRM's ZᵀWX and ZᵀWr, for ``(n,)`` weights W."""
     own, ahead = backup.coefficients()
 
     def sums(phi: Tensor, coefficients: Tensor, scale: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ def borrowed_terms(draws: SecondDraws, chunk: Chunk, backup: Backup, weights: Te
 
 
 def add_residuals(moments: Moments, chunk: Chunk, backup: Backup, doubled: bool) -> None:
-    """Add rows to the sums XᵀX and Xᵀr."""
+    """Add a chunk to BRM's sums ZᵀX and Zᵀr, where Z is X itself, or each partner's X if samples are ``doubled``."""
     own, ahead = backup.coefficients()
     partner = partners(chunk.data, backup.action) if doubled else None
     weight = pair_weights(chunk.data, backup.ratio, partner)
@@ -78,26 +79,26 @@ def add_residuals(moments: Moments, chunk: Chunk, backup: Backup, doubled: bool)
 
 
 def pair_up(first: Transitions, second: Transitions) -> Transitions:
-    """Doubled samples, from two sets of transitions whose rows start alike: row i of each, in turn."""
+    """Double samples for `BRM`, by interleaving two data sets whose i-th transitions start from the same state."""
     if len(first) != len(second):
-        raise ValueError(f"first and second must have as many rows, got {len(first)} and {len(second)}.")
+        raise ValueError(f"first and second must have as many transitions, got {len(first)} and {len(second)}.")
     order = torch.arange(2 * len(first), device=first.state.device).view(2, -1).T.flatten()
     return Transitions.cat([first, second], renumber=False)[order]
 
 
 def partners(data: Transitions, action: Tensor) -> Tensor:
-    """The index of the other row of each doubled sample."""
+    """For each transition, the index of the other one in its double sample."""
     partner = torch.arange(len(data), device=action.device) ^ 1
     if len(data) % 2 or not (torch.equal(data.state, data.state[partner]) and torch.equal(action, action[partner])):
         raise ValueError(
-            "With doubled=True, rows 2i and 2i + 1 of each batch must share a state, and for Q an action. "
+            "With doubled=True, transitions 2i and 2i + 1 of each batch must share a state, and for Q an action. "
             "pair_up(first, second) makes such data."
         )
     return partner
 
 
 def pair_weights(data: Transitions, ratio: Tensor, partner: Tensor | None) -> Tensor:
-    """The importance weight of each row's product with its partner: one ratio for each action that was drawn."""
+    """The importance weight of each transition's product with its partner, with one ratio for each action drawn."""
     if partner is None or data.action is None or (ratio == 1).all():
         return ratio
     if torch.equal(data.action, data.action[partner]):

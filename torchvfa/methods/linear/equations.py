@@ -1,4 +1,4 @@
-"""Solving least-squares moments with a ridge that is free of units."""
+"""Solving A·w = b with a default ridge that does not depend on the features' scale."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,14 @@ from torchvfa.methods.core.coverage import gap_ridge
 from torchvfa.methods.core.moments import Moments
 from torchvfa.methods.core.scales import FeatureScales
 
-_RANK_RIDGE = 1e-11  # of a feature's mean square: keeps dependent features solvable
-_TAIL_RIDGE = 1e-5  # of one transition at full height: keeps features that the data barely reach from extrapolating
-_REFINEMENTS = 2  # each multiplies the default ridge's bias by its own relative size
+_RANK_RIDGE = 1e-11  # of a feature's mean square: just above rounding, so that dependent features are solvable
+# Of one transition at a feature's peak: keeps features that the data barely reach from extrapolating.
+_TAIL_RIDGE = 1e-5
+_REFINEMENTS = 2  # steps of iterative refinement. Each multiplies the default ridge's bias by its relative size
 
 
 class Prior(NamedTuple):
-    """A further ``(k,)`` ridge that pulls each output towards ``(k,)`` weights, whose values are about ``level``."""
+    """An additional ``(k,)`` ridge, which pulls each output towards ``(k,)`` weights whose value is about ``level``."""
 
     ridge: Tensor
     weights: Tensor
@@ -24,7 +25,7 @@ class Prior(NamedTuple):
 
 
 def ridge_diagonal(ridge: float | None, scales: FeatureScales) -> Tensor:
-    """The ``(k,)`` terms to add to a diagonal: ``ridge``, or by default small ones in each feature's own units."""
+    """The ``(k,)`` terms to add to a diagonal: ``ridge``, or by default small ones relative to each feature's size."""
     if ridge:
         return torch.full_like(scales.mean_squares, ridge)
     diagonal = _RANK_RIDGE * scales.mean_squares + (_TAIL_RIDGE * scales.floors() if ridge is None else 0)
@@ -32,9 +33,10 @@ def ridge_diagonal(ridge: float | None, scales: FeatureScales) -> Tensor:
 
 
 def refined(inverse: Operator, matrix: Tensor, vectors: Tensor, ridge: float | None, anchor: Tensor) -> Tensor:
-    """Solve with ``inverse``, which includes the ridge. One that was asked for pulls towards zero.
+    """Solve ``matrix @ x = vectors`` with ``inverse``, which includes the ridge.
 
-    The default one pulls towards ``anchor``, and iterative refinement removes its bias wherever the matrix decides.
+    A ridge that the user gave pulls towards zero. The default one pulls towards ``anchor``, and iterative refinement
+    removes its bias in every direction that the matrix determines.
     """
     if ridge:
         return inverse(vectors)

@@ -20,18 +20,18 @@ from torchvfa.methods.linear.equations import Prior, solve_moments
 from torchvfa.methods.linear.lspe import LSPE
 from torchvfa.nn.features import Features
 
-_TOLERANCE = 1e-9  # relative; regressions on overlapping features round at about a hundredth of this
-_FIRST_JUMP = 16  # sweeps; by then the greedy policy is near enough to their limit to lead to it
-_JUMP_POLICIES = 16  # it gives up sooner if a policy changes no fewer actions than the last
-_OVERSHOOT = 10  # times the largest return: a converging iteration stays well below this
+_TOLERANCE = 1e-9  # relative. Regressions on overlapping features have rounding errors of about a hundredth of this
+_FIRST_JUMP = 16  # sweeps. By then the greedy policy is usually close enough for policy iteration to finish the job
+_JUMP_POLICIES = 16  # the most policies in a jump, about twice what LSPI takes when it converges
+_OVERSHOOT = 10  # times the largest possible return: a converging iteration stays well below this
 
 
 class _Runaway(Exception):
-    """The targets have left the range of the returns for good."""
+    """The targets are so far outside the range of the returns that the iteration must be diverging."""
 
 
 class _GreedyMoments:
-    """The moments of one greedy policy after another. Each comes from the last by the transitions where they differ."""
+    """The moments of successive greedy policies. Each is updated from the last, over the transitions that differ."""
 
     def __init__(self, table: FeatureTable, weights: Tensor, gamma: float) -> None:
         self.table, self._weights, self._gamma = table, weights, gamma
@@ -39,7 +39,7 @@ class _GreedyMoments:
         self._gaps: Tensor | None = None
 
     def follow(self, weights: Tensor, gaps: Tensor) -> int:
-        """Turn to the policy that is greedy in ``weights``. Returns at how many successors it beats the last."""
+        """Switch to the policy that is greedy in ``weights``. Returns the number of successors where it is better."""
         improved = 0
         for chunk in self.table:
             old, now = chunk.predict(self._weights, self._gaps).greedy, chunk.predict(weights, gaps)
@@ -51,16 +51,17 @@ class _GreedyMoments:
 
 
 class FittedQ(BatchMethod):
-    """Fitted Q-iteration (Ernst, Geurts & Wehenkel, 2005): from zero, regress Q on r + γ·max Q′ until it settles.
+    """Fitted Q-iteration (Ernst, Geurts & Wehenkel, 2005): from zero, regress Q on r + γ·max Q′ until it converges.
 
-    Whenever the number of sweeps doubles, it tries to jump to their limit. It accepts weights that evaluate their own
-    greedy policy and attract the sweeps around them. Given a policy, or data without actions, it evaluates as `LSPE`.
+    Each time the number of sweeps doubles, it tries to jump to their limit by policy iteration. It accepts the result
+    only if that is a fixed point that attracts the sweeps. Given a policy, or data without actions, it evaluates as
+    `LSPE` does.
 
     Args:
         features, gamma: As for `LinearMethod`.
-        ridge: By default, the least of a few small ones with which the values do not run away.
+        ridge: By default, the smallest of a few small ridges with which the values do not diverge.
         n_actions: By default, inferred from the data.
-        max_sweeps: Where it stops if the values keep moving. ``policy/converged`` is then 0.
+        max_sweeps: The limit on sweeps. If it is reached, ``fit`` warns and ``policy/converged`` is 0.
     """
 
     controls = True
@@ -96,7 +97,7 @@ class FittedQ(BatchMethod):
         self.gaps = find_gaps(projection.scales)
         for prior_rows in self.prior_rows if self.ridge is None else [0]:
             with contextlib.suppress(_Runaway):
-                progress = self._iterate(greedy, projection, projection.prior(prior_rows, table, self.gamma))
+                progress = self._iterate(greedy, projection, projection.prior(prior_rows))
                 return self.report(table, self.weights) | progress | {"solver/prior_rows": prior_rows}
         raise DivergenceError(
             f"FittedQ diverged: its values grew to {_OVERSHOOT} times the largest possible return. "
@@ -106,8 +107,8 @@ class FittedQ(BatchMethod):
     def _iterate(self, greedy: _GreedyMoments, projection: Projection, prior: Prior | None) -> Diagnostics:
         """Sweep from zero, or from the prior's weights, and keep the result.
 
-        The iterates are each feature's weighted mean of the targets. Unlike weights, those are in the units of the
-        values, and do not magnify rounding.
+        Convergence is tested on each feature's weighted mean of the targets. Unlike the weights, those have the scale
+        of the values, and do not magnify rounding errors.
         """
         table = greedy.table
         regress, scales = projection.regression(prior), projection.scales
@@ -139,7 +140,7 @@ class FittedQ(BatchMethod):
         return action_sums(chunk, targets, self.n_actions)
 
     def _jump(self, greedy: _GreedyMoments, projection: Projection, prior: Prior | None) -> bool:
-        """Go to an attracting fixed point of the sweeps, if policy iteration from here closes in on one."""
+        """Adopt an attracting fixed point of the sweeps, if policy iteration from here makes steady progress to one."""
         greedy.follow(self.weights, self.gaps)
         fewest = math.inf
         for _ in range(_JUMP_POLICIES):

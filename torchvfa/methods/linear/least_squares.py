@@ -1,4 +1,4 @@
-"""What LSTD, LSPE and BRM share: accumulate moments, then solve them with a ridge."""
+"""The base class of LSTD, LSPE and BRM, which accumulate A and b, and then solve with a ridge."""
 
 from typing import Any
 
@@ -19,20 +19,20 @@ from torchvfa.methods.linear.equations import Prior, ridge_diagonal, solve_momen
 from torchvfa.methods.linear.stabilizer import Stabilizer
 from torchvfa.nn.features import Features
 
-_UNEXPLAINED = 0.05  # the share of b beyond which the default ridge, and not A, has determined the weights
+_UNEXPLAINED = 0.05  # a residual above this share of b means that A is singular, and the default ridge set the weights
 
 
 class LeastSquaresMethod(BatchMethod, abstract=True):
-    """Solves (A + ridge·I)·w = b. A subclass says in `_add` what A and b are.
+    """A method that solves (A + ridge·I)·w = b. A subclass defines A and b in `_add`.
 
     Args:
         features, gamma, n_actions, model: As for `LinearMethod`.
-        ridge: By default, just enough to keep dependent and unvisited features harmless, whatever their units.
+        ridge: By default, just enough to make dependent and unvisited features harmless, whatever their scale.
 
     Attributes:
-        moments: A and b of all the transitions since ``fit``.
-        avoids_gaps: Whether to rank actions last where they are untried. Turn it off if a prior values those.
-        td_moments: Whether b − Aw is the sum of the traces times the TD errors.
+        moments: A and b of all the transitions since the last ``fit`` began.
+        avoids_gaps: Whether to rank untried actions last. A subclass turns it off if its prior gives them a value.
+        td_moments: Whether b − Aw is the mean of the traces times the TD errors, which the jackknife relies on.
     """
 
     stabilize: bool | None = False  # see `LSTD`
@@ -57,9 +57,9 @@ class LeastSquaresMethod(BatchMethod, abstract=True):
         return self.ridge is None and self.stabilize is not False
 
     def tabulate(self, batches: Batches) -> FeatureTable:
-        """Since the moments are sums, the ranks of a distributed run each take a share of the transitions."""
+        """In a distributed run each rank takes a share of the transitions, since the moments are sums."""
         ranks = batches.communicator
-        shared = ranks.size > 1 and self.doubled is not None  # borrowed draws would depend on who holds what
+        shared = ranks.size > 1 and self.doubled is not None  # borrowed draws would depend on the division
         sharding = Sharding(ranks, whole_trajectories=self.lam > 0) if shared else None
         return FeatureTable(self._phi, batches, sharding=sharding)
 
@@ -71,7 +71,7 @@ class LeastSquaresMethod(BatchMethod, abstract=True):
         return self.report(table, target)
 
     def accumulate(self, table: FeatureTable, target: Target, *, afresh: bool = True) -> None:
-        """Sum the moments of a table's transitions, from zero or on top of the present ones."""
+        """Sum the moments of a table's transitions, from zero if ``afresh``, and otherwise onto the current ones."""
         if afresh:
             self._clear(table.k)
         for chunk in table:
@@ -83,7 +83,7 @@ class LeastSquaresMethod(BatchMethod, abstract=True):
             self.gaps = find_gaps(self.moments.scales)
 
     def totals(self) -> list[Tensor]:
-        """What `accumulate` sums. Over disjoint sets of trajectories, these add up."""
+        """The tensors that `accumulate` adds to. Each is a sum over trajectories."""
         return self.moments.totals()
 
     def solve(self, prior: Prior | None = None) -> None:
@@ -117,7 +117,7 @@ class LeastSquaresMethod(BatchMethod, abstract=True):
         self.solve()
 
     def _solves(self, weights: Tensor) -> bool:
-        """Whether A, rather than the default ridge, accounts for b."""
+        """Whether ``weights`` nearly solve A·w = b without the default ridge."""
         vector = self.moments.vector
         unit = ridge_diagonal(self.ridge, self.moments.scales).rsqrt().repeat(weights.shape[1])
         residual = vector - self.moments.matrix @ weights.T.flatten()
@@ -125,7 +125,7 @@ class LeastSquaresMethod(BatchMethod, abstract=True):
 
 
 class MomentEvaluator(TableEvaluator):
-    """Keeps the moments too: from one greedy policy to the next, and across bootstrap samples."""
+    """An `Evaluator` that also reuses the moments, from one greedy policy to the next and across bootstrap samples."""
 
     method: LeastSquaresMethod
 

@@ -14,13 +14,14 @@ from torchvfa.nn.features import Features
 
 
 class LSPE(LeastSquaresMethod):
-    """LSPE(λ) (Nedić & Bertsekas, 2003): regress on the λ-returns again and again, w ← w + (ΦᵀΦ/n)⁻¹(b − Aw).
+    """LSPE(λ) (Nedić & Bertsekas, 2003): repeated regression on the λ-returns, w ← w + (ΦᵀΦ/n)⁻¹(b − Aw).
 
-    ``update`` adds rows and takes one such step. ``fit`` goes to the limit, which is LSTD's answer, and raises
-    `DivergenceError` if the steps would not get there, as can happen off-policy. Its arguments are those of `LSTD`.
+    ``update`` adds transitions and takes one such step. ``fit`` solves for the limit of the steps, which is LSTD's
+    answer, and raises `DivergenceError` if they would not converge, as can happen off-policy. The arguments are those
+    of `LSTD`.
     """
 
-    grams: Tensor  # ΦᵀΦ of each output's rows
+    grams: Tensor  # ΦᵀΦ over each output's transitions
 
     def __init__(
         self,

@@ -9,14 +9,15 @@ from torchvfa.nn.features import Features
 class LSTD(LeastSquaresMethod):
     """LSTD(λ) (Bradtke & Barto, 1996; Boyan, 2002): (A + ridge·I)·w = b, with A = Zᵀ(Φ − γΦ′)/n and b = Zᵀr/n.
 
-    Z holds the eligibility traces. ``fit`` makes one pass in memory that does not grow with n, and ``update`` adds rows
-    to the same sums. Given a policy, V is weighted by importance ratios, and Q's traces follow tree backup.
+    Z holds the eligibility traces. ``fit`` makes one pass, in memory that does not grow with n, and ``update`` adds
+    transitions to the same sums. To evaluate a given policy, V uses importance sampling, and Q uses tree backup.
 
     Args:
         features, gamma, ridge, n_actions, model: As for `LeastSquaresMethod`.
         lam: The trace parameter λ, in [0, 1].
-        stabilize: Whether to raise the default ridge where the greedy policy's backup does not contract. The extra part
-            pulls the values towards the best constant. By default policy iteration does so, and ``fit`` does not.
+        stabilize: Whether to raise the default ridge when the greedy policy's projected backup is not a contraction.
+            The added ridge pulls the values towards the best constant. By default policy iteration does this, and
+            ``fit`` does not.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Off-policy evaluation: a policy's expected return from logged data, and its gain over the logged policy."""
+"""Off-policy evaluation: a policy's expected return from logged data, and its gain over the logging policy."""
 
 import copy
 from typing import Any
@@ -60,7 +60,7 @@ def estimate_return(
 
 
 def _bootstrap(method: Method, judge: Judge, policy: Policy, confidence: float, resamples: int) -> Estimate:
-    """Least-squares methods resample their sums, and the others are refitted for each resample."""
+    """A percentile bootstrap. Least-squares methods resample their sums, and others are refitted for each sample."""
     starts, first, generator = judge.starts, judge.first, torch.Generator().manual_seed(judge.seed)
     probs = judge.start_probs(policy, starts) if method.n_actions else 1
 

@@ -1,4 +1,4 @@
-"""Evaluating one greedy policy after another by LSTD, with the ridge under which each backup contracts."""
+"""LSPI's evaluation step: LSTD for successive greedy policies, with a ridge that makes each backup contract."""
 
 import itertools
 from functools import cached_property
@@ -15,16 +15,16 @@ from torchvfa.methods.linear.contraction import PRIOR_ROWS, Projection
 if TYPE_CHECKING:
     from torchvfa.methods.linear.least_squares import LeastSquaresMethod
 
-# A backup is tried for five horizons, which shrink an error a hundredfold on-policy, and within these many steps.
-_HORIZONS, _FEWEST_STEPS, _MOST_STEPS = 5, 64, 1000
+_HORIZONS = 5  # the length of a test for contraction: on-policy, five horizons shrink an error a hundredfold
+_FEWEST_STEPS, _MOST_STEPS = 64, 1000  # its limits: long enough for transients to pass, and cheap beside the solve
 
 
 class Stabilizer:
-    """What an `LSTD` or `LSPE` keeps of one table from policy to policy.
+    """Evaluates greedy policies for an `LSTD` or `LSPE` on one table, reusing work from each policy for the next.
 
     Attributes:
-        evaluated: The weights that the last policy was greedy in, stacked on that policy's own. The method's moments
-            are then that policy's.
+        evaluated: Two stacked weight matrices: the one whose greedy policy was evaluated last, and the result. The
+            method's moments are those of that policy. None if there is nothing to reuse.
     """
 
     def __init__(self, method: "LeastSquaresMethod", table: FeatureTable) -> None:
@@ -36,8 +36,8 @@ class Stabilizer:
         gaps = self.method.gaps
         self._switch_policy(target)
         prior_rows = self._prior_rows() if self.method.ridge is None else 0.0
-        self.method.solve(self._projection.prior(prior_rows, self.table, self.method.gamma) if prior_rows else None)
-        # With new gaps the same weights stand for another policy.
+        self.method.solve(self._projection.prior(prior_rows) if prior_rows else None)
+        # If the gaps changed, the same weights now stand for another greedy policy.
         self.evaluated = torch.stack([target, self.method.weights]) if torch.equal(gaps, self.method.gaps) else None
         return self.method.report(self.table, target) | {"solver/prior_rows": prior_rows}
 
@@ -46,9 +46,10 @@ class Stabilizer:
         return Projection.of(self.table, self.method.moments, self.method.ridge)
 
     def _switch_policy(self, target: Tensor) -> None:
-        """Get the policy's moments, if possible from the last one's by visiting only the transitions that differ."""
+        """Compute the policy's moments, if possible by updating the last policy's where their actions differ."""
         method, last = self.method, self.evaluated
-        if method.lam or last is None or not torch.equal(last[1], target):
+        # Moments from a format 1 checkpoint lack `ends`, which the prior needs.
+        if method.lam or last is None or not len(method.moments.ends) or not torch.equal(last[1], target):
             method.accumulate(self.table, target)
             return
         change = torch.zeros_like(method.moments.sums)
@@ -59,12 +60,15 @@ class Stabilizer:
         method.moments.sums += change
 
     def _prior_rows(self) -> float:
-        """Zero if the backup contracts. Otherwise the least of `PRIOR_ROWS` from which on it does, or the greatest."""
+        """The ridge to add: zero if the backup contracts, or else the smallest of `PRIOR_ROWS` from which on it does.
+
+        If none is enough, it is the largest.
+        """
         gamma = self.method.gamma
         steps = max(round(_HORIZONS * effective_horizon(gamma, _MOST_STEPS / _HORIZONS)), _FEWEST_STEPS)
 
         def enough(prior_rows: float) -> bool:
-            prior = self._projection.prior(prior_rows, self.table, gamma)
+            prior = self._projection.prior(prior_rows)
             return self._projection.contracts(self.method.moments, prior, steps)
 
         return 0.0 if enough(0) else min(itertools.takewhile(enough, PRIOR_ROWS[-2:0:-1]), default=PRIOR_ROWS[-1])

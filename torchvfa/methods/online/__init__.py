@@ -1,4 +1,4 @@
-"""Methods that take one small step for each transition, in memory that is linear in the number of features."""
+"""Methods that take one gradient step for each transition, in memory that is linear in the number of features."""
 
 from torchvfa.methods.online.gradient import GTD2, TDC
 from torchvfa.methods.online.stability import Stability, td_stability

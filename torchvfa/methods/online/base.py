@@ -1,4 +1,4 @@
-"""What the step-by-step methods share: traces that outlive a batch, step sizes, sparse features and divergence."""
+"""The base class of the online linear methods: traces across batches, step sizes, sparse features and divergence."""
 
 import copy
 from collections.abc import Iterator
@@ -21,21 +21,21 @@ from torchvfa.methods.core.scales import FeatureScales
 from torchvfa.methods.linear import LSTD, LinearMethod
 from torchvfa.nn.features import Features
 
-MAX_SOLVED_WEIGHTS = 4000  # a direct solve for more takes far longer than a pass of steps
+MAX_SOLVED_WEIGHTS = 4000  # with more, a direct solve takes far longer than a pass over the data
 
 _OWN_PLAY = 0.75  # the share of greedy actions that marks the method's own play: ε-greedy has it up to ε = 0.25
-_BLOCK_ENTRIES = 2**17  # 1 MB of features, which stay in the cache
-_SPARSE_BLOCK_ROWS = 128  # so few touch only a small share of the columns
-_STEP_SHARE = 0.2  # of the step that would fit one transition exactly
-_DIVERGED = 100  # times the largest value that the rewards and the first weights can account for
+_BLOCK_ENTRIES = 2**17  # 1 MB of features, which stay in the processor's cache
+_SPARSE_BLOCK_ROWS = 128  # so few transitions activate only a small share of sparse features
+_STEP_SHARE = 0.2  # of the step that would fit one transition exactly: fast, and still stable with long traces
+_DIVERGED = 100  # times the largest value that the rewards and the initial weights allow: far beyond any transient
 
 
-class Row(NamedTuple):
-    """One transition as plain numbers, since a step cannot afford a tensor operation for each.
+class Step(NamedTuple):
+    """One transition as plain numbers, because a tensor operation on each would cost more than the step itself.
 
     Attributes:
         pair: φ and φ′, stacked.
-        maximizes: Whether to bootstrap from the best action of those in ``next_probs``, under the weights of that step.
+        maximizes: Whether to bootstrap from the best action that ``next_probs`` allows, under the weights at that step.
         action, next_probs, discount, ratio, carry: As in `Backup`.
     """
 
@@ -53,36 +53,36 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class _History:
-    """What step sizes and the check for divergence need to know of all the transitions so far."""
+    """Statistics of all the updates so far, for the step size, the test for divergence, and untried actions."""
 
     square_norm: float = 0.0  # the largest ρ‖φ‖²
     reward: float = 0.0  # the largest |r|
-    first_norm: float = 0.0  # of the first weights
+    first_norm: float = 0.0  # the norm of the initial weights
     steps: int = 0
-    followed: int = 0  # the transitions whose action was greedy in the weights that the batch found
+    followed: int = 0  # the transitions whose action was greedy in the weights from before their update
 
 
 class OnlineMethod(LinearMethod, abstract=True):
-    """A linear method whose ``update`` steps through the rows in their order. A subclass writes `_sweep`.
+    """A linear method whose ``update`` takes a step for each transition, in order. A subclass implements `_sweep`.
 
-    A trajectory that one ``update`` leaves unfinished keeps its trace if the next goes on with it.
+    If one ``update`` continues the trajectory on which the previous one ended, the eligibility trace carries over.
 
     Args:
         features, gamma, n_actions, model: As for `LinearMethod`.
         lam: The trace parameter λ, in [0, 1].
-        step_size: α. By default it is 0.2/(ρ‖φ‖²), for the largest product of importance ratio and norm so far.
-        passes: How often ``fit`` steps through the data. By default it solves directly for the point that the steps
-            converge to, which is LSTD's. With more than 4,000 weights it makes one pass, and warns of that.
+        step_size: α. By default it is 0.2 divided by the largest ρ‖φ‖² so far, where ρ is the importance ratio.
+        passes: The number of passes that ``fit`` makes over the data. By default it solves directly for the point that
+            the steps converge to, which is LSTD's. With more than 4,000 weights it makes one pass, and warns.
         initial_weights: ``(k,)``, or ``(k, n_actions)`` for Q. By default, zeros.
     """
 
     remedy = "Lower step_size, or use TDC or LSTD, which also converge off-policy."
     n_vectors = 2
 
-    traces: Tensor  # (n_vectors − 1, outputs, k): the trace, then whatever else the method keeps beside its weights
-    awaited: Tensor  # where the last trajectory would go on, ...
-    awaited_values: Tensor  # ... its values before the last step, ...
-    onward: Tensor  # ... and how much of the trace carries into each action there
+    traces: Tensor  # (n_vectors − 1, outputs, k): the trace, then any other vectors besides the weights
+    awaited: Tensor  # the state and episode with which the last trajectory would continue
+    awaited_values: Tensor  # that state's values before the last step
+    onward: Tensor  # the trace's decay, for each action that may be taken there
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class OnlineMethod(LinearMethod, abstract=True):
 
     @property
     def exploring_policy(self) -> Policy:
-        """Greedy in the weights as they are, so that under costs it seeks the actions that are still untried."""
+        """The policy that is greedy in φ·w even for untried actions. Under costs it therefore explores those."""
         if not len(self.gaps):
             return self.policy
         optimist = copy.copy(self)
@@ -123,17 +123,17 @@ class OnlineMethod(LinearMethod, abstract=True):
         self._history = _History(**state["history"])
 
     def _sweep(
-        self, vectors: Tensor, rows: Iterator[Row], old_values: list[float], carry: float
+        self, vectors: Tensor, steps: Iterator[Step], old_values: list[float], carry: float
     ) -> tuple[list[float], list[float]]:
-        """Step ``(n_vectors, outputs, k)`` weights, trace and others in place.
+        """Take the steps, in place, on ``(n_vectors, outputs, k)`` vectors: the weights, the trace and any others.
 
         Returns:
             Each transition's value, and the last successor's values before the last step.
         """
         raise NotImplementedError
 
-    def _step_size_decay(self, rows_before: Tensor, k: int) -> Tensor | float:
-        """What the default step size is multiplied by, after so many rows, with ``k`` features."""
+    def _step_size_decay(self, steps_before: Tensor, k: int) -> Tensor | float:
+        """The factor on the default step size after so many steps, with ``k`` features."""
         return 1.0
 
     def _reset(self) -> None:
@@ -143,7 +143,7 @@ class OnlineMethod(LinearMethod, abstract=True):
         if self.initial_weights is not None:
             given = self.initial_weights.to(self.weights, copy=True)
             if given.shape[1] not in (1, self.n_actions or (given.shape[1] if self.controls else 1)):
-                raise ValueError(f"initial_weights must have one column, or one an action, got {given.shape[1]}.")
+                raise ValueError(f"initial_weights must have one column, or one for each action, got {given.shape[1]}.")
             self.weights = given.expand(-1, self.n_actions).contiguous() if self.n_actions else given.squeeze(1)
 
     def _build(self, spaces: Spaces) -> None:
@@ -164,7 +164,7 @@ class OnlineMethod(LinearMethod, abstract=True):
         return diagnostics if passes else diagnostics | {CONVERGED: 0.0, "solver/passes": 1}
 
     def _passes(self) -> int | None:
-        """How many passes the options ask ``fit`` for, or None for the steps' limit."""
+        """The number of passes that the options ask of ``fit``, or None to solve for the limit of the steps."""
         return self.passes
 
     def _solve(self, limit: LSTD, batches: Batches, policy: Policy | None) -> Diagnostics:
@@ -172,13 +172,14 @@ class OnlineMethod(LinearMethod, abstract=True):
         return limit.fit(batches, policy)
 
     def _track_coverage(self, table: FeatureTable) -> None:
-        """Count where each action was tried, and rank untried ones last unless the data are the method's own play.
+        """Count where each action was tried, and rank untried ones last, unless the data are the method's own play.
 
-        Its own play explores by preferring untried actions (optimistic initial values). Logs never try them.
+        A method that acts explores by preferring untried actions (optimistic initial values). Fixed logs never follow
+        that preference, so there it would last for ever.
         """
         if not len(self.weights):
             self.scales.reset(table.k, self.n_actions or 1)
-        if len(self.scales.by_action) < 2:  # V, or first weights that came from elsewhere and count as known
+        if len(self.scales.by_action) < 2:  # V, or initial weights, which count as trained
             return
         weights, followed = self._weight_matrix(table.k), self._history.followed
         for chunk in table:
@@ -192,14 +193,14 @@ class OnlineMethod(LinearMethod, abstract=True):
         return Backup.of(data, self.target_policy(policy), gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
 
     def _maximizes(self, data: Transitions, policy: Policy | None) -> Tensor:
-        """Each transition's `Row.maximizes`."""
+        """Each transition's `Step.maximizes`."""
         return torch.zeros_like(data.terminated)
 
     def _update(self, data: Transitions, policy: Policy | None) -> Diagnostics:
         table = FeatureTable(self._phi, [data])
         if len(self.weights) not in (0, table.k):
             raise ValueError(
-                f"initial_weights must have a row for each of {table.k} features, got {len(self.weights)}."
+                f"initial_weights must have {table.k} rows, one for each feature, got {len(self.weights)}."
             )
         self._track_coverage(table)
         backup, maximizes = self._backup(data, policy), self._maximizes(data, policy)
@@ -210,7 +211,7 @@ class OnlineMethod(LinearMethod, abstract=True):
             rows = slice(rows.stop, rows.stop + len(phi))
             part, block = vectors if columns is None else vectors.index_select(2, columns), backup[rows]
             with torch.inference_mode():
-                steps = self._rows(phi, next_phi, data.reward[rows], maximizes[rows], block, table.k)
+                steps = self._steps(phi, next_phi, data.reward[rows], maximizes[rows], block, table.k)
                 values, old_values = self._sweep(part, steps, old_values, carry)
             if columns is not None:
                 part[1].masked_fill_(part[1].abs() < 1e-18 * part[1].abs().max(), 0)  # keeps the trace sparse
@@ -229,7 +230,7 @@ class OnlineMethod(LinearMethod, abstract=True):
         return {"value/bellman_error": error, "basis/n_active": table.k}
 
     def _resume(self, data: Transitions, backup: Backup, k: int) -> tuple[Tensor, list[float], float]:
-        """The vectors to step, and the values and carry that the previous batch hands to this one."""
+        """The vectors to update, and the values and trace decay that carry over from the previous batch."""
         outputs = self.n_actions or 1
         vectors = data.reward.new_zeros(self.n_vectors, outputs, k)
         vectors[0] = self._weight_matrix(k).T
@@ -240,19 +241,19 @@ class OnlineMethod(LinearMethod, abstract=True):
         carry = float(self.onward[backup.action[0]]) if data.resumes(self.awaited) else 0.0
         return vectors, self.awaited_values.tolist(), carry
 
-    def _rows(
+    def _steps(
         self, phi: Tensor, next_phi: Tensor, reward: Tensor, maximizes: Tensor, backup: Backup, k: int
-    ) -> Iterator[Row]:
+    ) -> Iterator[Step]:
         history = self._history
         norms = (
             (torch.linalg.vecdot(phi, phi) * backup.ratio.clamp_min(1)).cummax(0).values.clamp_min(history.square_norm)
         )
         self._history = replace(history, square_norm=float(norms[-1]), steps=history.steps + len(phi))
         decay = self._step_size_decay(history.steps + torch.arange(len(phi), dtype=phi.dtype, device=phi.device), k)
-        steps = (_STEP_SHARE * decay / norms).nan_to_num(posinf=0)
-        steps = steps if self.step_size is None else torch.full_like(norms, self.step_size)
-        numbers = [column.tolist() for column in (steps, reward, maximizes, *vars(backup).values())]
-        return map(Row._make, zip(torch.stack([phi, next_phi], 1).unbind(), phi.unbind(), *numbers, strict=True))
+        sizes = (_STEP_SHARE * decay / norms).nan_to_num(posinf=0)
+        sizes = sizes if self.step_size is None else torch.full_like(norms, self.step_size)
+        numbers = [column.tolist() for column in (sizes, reward, maximizes, *vars(backup).values())]
+        return map(Step._make, zip(torch.stack([phi, next_phi], 1).unbind(), phi.unbind(), *numbers, strict=True))
 
     def _check_bounded(self, values: Tensor) -> None:
         history = self._history
@@ -261,20 +262,20 @@ class OnlineMethod(LinearMethod, abstract=True):
         if not values.abs().max() <= _DIVERGED * explained:
             raise DivergenceError(
                 f"{type(self).__name__} diverged within {history.steps:,} steps: its values passed {_DIVERGED} "
-                f"times the {explained:.3g} that its rewards and first weights can account for. {self.remedy}"
+                f"times the {explained:.3g} that its rewards and initial weights can account for. {self.remedy}"
             )
 
 
 def _bellman_error(q: Tensor, next_q: Tensor, reward: Tensor, maximizes: Tensor, backup: Backup) -> float:
-    """That of the last block of transitions, whose features are at hand."""
+    """The root mean square TD error of a block of transitions, from their ``(m, outputs)`` values."""
     best, mean = state_values(next_q, mask=backup.next_probs > 0), state_values(next_q, probs=backup.next_probs)
     return root_mean_square(reward + backup.discount * best.where(maximizes, mean) - taken(q, backup.action))
 
 
 def _blocks(table: FeatureTable, vectors: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """Dense φ and φ′ for some rows at a time.
+    """Dense φ and φ′ for a block of transitions at a time.
 
-    Sparse features keep only the columns that those rows or the trace touch, which come third.
+    Of sparse features it keeps only the columns that the block or the trace touches, and yields their indices third.
     """
     for chunk in table:
         if not chunk.phi.is_sparse:

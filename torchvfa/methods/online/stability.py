@@ -1,4 +1,4 @@
-"""Whether linear TD will converge, and to what, told from its expected update."""
+"""Predicting from linear TD's expected update whether it converges, and to what."""
 
 import math
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ from torchvfa.nn.features import Features, evaluate_features
 
 @dataclass(frozen=True)
 class Stability:
-    """Linear TD's expected update, w += α(b − Aw). Errors are root mean squares over the states that are updated.
+    """Linear TD's expected update, w += α(b − Aw). Errors are root mean squares over the updated states.
 
     Attributes:
         matrix, vector: A and b. For Q, weight ``a·k + j`` belongs to feature j of action a.
-        eigenvalues: A's, by rising real part, leaving out the directions in which w changes no value.
-        fixed_point: The shortest w that solves Aw = b, or None if there is none.
+        eigenvalues: Those of A, in order of their real part, without the directions in which w changes no value.
+        fixed_point: The w of least norm that solves Aw = b, or None if there is none.
         error: The fixed point's distance from the true values, if those are known.
-        best_error: The least distance that any weights reach.
-        error_bound: A bound on ``error`` that holds on- and off-policy.
+        best_error: The smallest distance that any weights achieve.
+        error_bound: An upper bound on ``error``, which holds on- and off-policy.
     """
 
     matrix: Tensor

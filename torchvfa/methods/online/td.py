@@ -12,7 +12,7 @@ from torchvfa.methods.core import Backup, Diagnostics
 from torchvfa.methods.core.coverage import RandomPlay, tried_actions
 from torchvfa.methods.iteration import Iteration
 from torchvfa.methods.linear import LSTD
-from torchvfa.methods.online.base import OnlineMethod, Row
+from torchvfa.methods.online.base import OnlineMethod, Step
 from torchvfa.nn.features import Features
 
 
@@ -21,55 +21,56 @@ class TD(OnlineMethod):
 
     Args:
         features, gamma, lam, initial_weights, n_actions, model: As for `OnlineMethod`.
-        step_size: α. By default it is 0.2 over the largest ρ‖φ‖² so far. For V it then falls slowly, so that the
-            weights converge. For Q it stays, since the policy keeps changing.
-        passes: As for `OnlineMethod`. Given ``step_size`` or ``initial_weights``, the default is one.
+        step_size: α. By default it is 0.2 divided by the largest ρ‖φ‖² so far. For V that default decays slowly, so
+            that the weights converge. For Q it does not, since the policy keeps changing.
+        passes: As for `OnlineMethod`. If ``step_size`` or ``initial_weights`` is given, the default is one.
     """
 
     def _passes(self) -> int | None:
         return self.passes or (None if self.step_size is None and self.initial_weights is None else 1)
 
-    def _step_size_decay(self, rows_before: Tensor, k: int) -> Tensor | float:
-        # At the first step size, a table of k states forgets its start in about 5k/(1 − γ) rows.
-        return 1.0 if self.n_actions else (1 + rows_before * max(1 - self.gamma, 0.01) / (10 * k)) ** -0.75
+    def _step_size_decay(self, steps_before: Tensor, k: int) -> Tensor | float:
+        # At the first step size, a table of k states forgets its initial values in about 5k/(1 − γ) steps. The decay
+        # begins after twice that, and any exponent in (0.5, 1] meets the Robbins-Monro conditions.
+        return 1.0 if self.n_actions else (1 + steps_before * max(1 - self.gamma, 0.01) / (10 * k)) ** -0.75
 
     def _sweep(
-        self, vectors: Tensor, rows: Iterator[Row], old_values: list[float], carry: float
+        self, vectors: Tensor, steps: Iterator[Step], old_values: list[float], carry: float
     ) -> tuple[list[float], list[float]]:
         (weights, trace), outputs, values = vectors, vectors.shape[1], []
         both, weight_rows, trace_rows = vectors.flatten(0, 1).T, weights.unbind(), trace.unbind()
-        lam, decay = self.lam, 1.0  # the true trace is decay·trace, which saves a pass
-        for row in rows:
-            now, after = row.pair.mm(both).tolist()
-            action, phi, next_values = row.action, row.phi, after[:outputs]
-            value, step = now[action], row.step_size * row.ratio
-            if row.maximizes:
-                next_value = max(itertools.compress(next_values, row.next_probs))
+        lam, decay = self.lam, 1.0  # the true trace is decay·trace, which saves multiplying it in each step
+        for step in steps:
+            now, after = step.pair.mm(both).tolist()
+            action, phi, next_values = step.action, step.phi, after[:outputs]
+            value, alpha = now[action], step.step_size * step.ratio
+            if step.maximizes:
+                next_value = max(itertools.compress(next_values, step.next_probs))
             else:
-                next_value = sum(map(float.__mul__, row.next_probs, next_values))
-            error = row.reward + row.discount * next_value - value
+                next_value = sum(map(float.__mul__, step.next_probs, next_values))
+            error = step.reward + step.discount * next_value - value
             if lam:
-                drift, decay = value - old_values[action] if carry else 0.0, decay * carry * row.ratio
-                entering = step * (1 - decay * now[outputs + action])
+                drift, decay = value - old_values[action] if carry else 0.0, decay * carry * step.ratio
+                entering = alpha * (1 - decay * now[outputs + action])
                 if not 1e-30 < decay < 1e30:
                     trace.mul_(decay)
                     decay = 1.0
                 trace_rows[action].add_(phi, alpha=entering / decay)
                 weights.add_(trace, alpha=(error + drift) * decay)
-                weight_rows[action].add_(phi, alpha=-step * drift)
+                weight_rows[action].add_(phi, alpha=-alpha * drift)
             else:
-                weight_rows[action].add_(phi, alpha=step * error)
-            old_values, carry = next_values, row.carry
+                weight_rows[action].add_(phi, alpha=alpha * error)
+            old_values, carry = next_values, step.carry
             values.append(value)
         trace.mul_(decay)
         return values, old_values
 
 
 class SARSA(TD):
-    """True online SARSA(λ): `TD` on Q, bootstrapping from the action that the data took next.
+    """True online SARSA(λ): `TD` on Q, bootstrapping from the action that was taken next.
 
-    Where the data has no next action, as at a time limit, the best legal one stands in. Given a policy, it is
-    expected SARSA. The limit that ``fit`` solves for is that of greedy play, which it finds by policy iteration.
+    Where the data have no next action, as at a time limit, it bootstraps from the greedy one. Given a policy, it is
+    expected SARSA. By default ``fit`` solves for the limit of learning under the greedy policy, by LSPI.
 
     Args:
         features, gamma, lam, step_size, passes, initial_weights: As for `TD`.

@@ -1,4 +1,4 @@
-"""Methods that select a few of many given features."""
+"""Sparse methods, which select a few features from a large fixed set."""
 
 from torchvfa.methods.sparse.greedy import OMPBRM, OMPTD
 from torchvfa.methods.sparse.l1 import LARSTD, LCTD

@@ -1,4 +1,4 @@
-"""What sparse methods share: standard units, a size chosen by cross-validation, and prediction from few features."""
+"""The base class of the sparse methods: standardised features, cross-validation, and prediction from few features."""
 
 import math
 
@@ -21,30 +21,31 @@ from torchvfa.methods.sparse.restriction import selected_features
 from torchvfa.methods.sparse.systems import TDSystem
 from torchvfa.nn.features import Features
 
-_FOLDS = 5
+_FOLDS = 5  # the usual compromise between the size of each training set and the number of solves
+# Transitions. Once the folds held out so far have this many, more would seldom change the choice.
 _ENOUGH_HELD_OUT = 5000
-_DRAWN_LINES = 40
-_PROBES = 64  # states at which the features are checked for a constant
+_DRAWN_LINES = 40  # the most weights in a plot of the path that stays legible
+_PROBES = 64  # states at which the features are checked for a constant: any other feature varies among so many
 
 
 class SparseMethod(BatchMethod, abstract=True):
-    """A linear method that gives weight to few of its features. A subclass writes `_tunes` and `_select`.
+    """A linear method with few non-zero weights. A subclass implements `_tunes` and `_select`.
 
     Args:
         features, gamma, n_actions, model: As for `LinearMethod`.
-        seed: Chooses the held-out transitions.
+        seed: The seed of the cross-validation folds.
 
     Attributes:
-        intercept: ``(outputs,)``, added to the values. It is empty unless the size is cross-validated, and the features
-            are never negative and hold no constant, like indicators, tiles and Gaussian units.
+        intercept: ``(outputs,)``, added to the values. It is empty unless the penalty or size is cross-validated and
+            the features are non-negative and include no constant, like indicators, tiles and radial basis functions.
     """
 
     standardize = True
-    axis: str  # what the path runs along
+    axis: str  # the name of the regularisation path's parameter
 
     intercept: Tensor
-    path: Tensor  # a column of positions along the axis, then the largest weights' columns, in standard units
-    validation: Tensor  # positions along the axis, and the margins by which they lost
+    path: Tensor  # a column of that parameter's values, then a column for each of the largest standardised weights
+    validation: Tensor  # the parameter's values, and the margin by which each lost in cross-validation
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class SparseMethod(BatchMethod, abstract=True):
 
     @property
     def selected(self) -> Tensor:
-        """The indices of the features that have a weight, for any action."""
+        """The indices of the features with a non-zero weight for any action."""
         return (self.weights.any(1) if self.weights.ndim == 2 else self.weights).nonzero()[:, 0]
 
     def units(self) -> tuple[Tensor, Tensor] | None:
@@ -97,7 +98,7 @@ class SparseMethod(BatchMethod, abstract=True):
         raise NotImplementedError
 
     def _select(self, folds: Folds, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
-        """The weights in standard units, and the solver's diagnostics. Policy iteration gives the last as ``start``."""
+        """The standardised weights and the solver's diagnostics. ``start`` is policy iteration's warm start."""
         raise NotImplementedError
 
     def _system(self, design: Design, backup: Backup) -> TDSystem:
@@ -107,7 +108,10 @@ class SparseMethod(BatchMethod, abstract=True):
         return segments(design.chunk.data)
 
     def tabulate(self, batches: Batches) -> FeatureTable:
-        """Local features could hold the values' level only if all were selected, so a constant feature joins them."""
+        """The features, with a constant added where `intercept` says.
+
+        Without one, local features could represent the values' common level only if all of them were selected.
+        """
         state = next(iter(batches)).state
         probes = state[spread_rows(len(state), _PROBES, self.device)]
         if self._tunes and self.standardize and _lacks_a_constant(self._phi(probes)):
@@ -140,7 +144,7 @@ class SparseMethod(BatchMethod, abstract=True):
         return torch.cat([super()._weight_matrix(k - 1), self.intercept.view(1, -1)])
 
     def _folds(self, system: TDSystem) -> Folds:
-        """Five folds of whole segments, of which just enough are held out."""
+        """Up to five folds of whole trajectory segments. On large data only some of them are held out."""
         segment = self._segments(system.design) if self._tunes else torch.zeros_like(system.backup.action)
         n_folds = min(_FOLDS, int(segment.max()) + 1)
         if n_folds == 1:
@@ -149,13 +153,13 @@ class SparseMethod(BatchMethod, abstract=True):
         return Folds(system, assign_folds(segment, n_folds, self._generator()), held)
 
     def _record_path(self, positions: Tensor, weights: Tensor) -> None:
-        """Keep, for `curves`, the lines of ``(positions, lines)`` weights that reach furthest."""
+        """Store, for `curves`, the columns of ``(positions, weights)`` weights that grow largest."""
         reach = weights.abs().amax(0)
         self.path = torch.column_stack([positions, weights[:, reach.topk(min(_DRAWN_LINES, len(reach))).indices]])
 
 
 def _lacks_a_constant(phi: Tensor) -> bool:
-    """Whether ``(n, k)`` features are never negative, and none of them is constant."""
+    """Whether ``(n, k)`` features are all non-negative, and none of them is constant."""
     phi = phi if phi.layout == torch.strided else phi.to_sparse_coo()
     ones = torch.ones(len(phi), dtype=phi.dtype, device=phi.device)
     sums, magnitudes, squares = (part.t() @ ones for part in (phi, phi.abs(), phi * phi))

@@ -1,4 +1,4 @@
-"""All of the data's features in standard units, and products with them."""
+"""The design matrix of a sparse method: the features of all transitions, standardised, and products with them."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -15,12 +15,12 @@ from torchvfa.methods.core.moments import groups, take
 from torchvfa.methods.core.scales import FeatureScales
 from torchvfa.solvers.features import select_sparse
 
-_FLAT = 1e-24
-_PIECE_ROWS = 512
+_FLAT = 1e-24  # a variance below this share of the mean square is rounding error
+_PIECE_ROWS = 512  # transitions whose features stay in the processor's cache
 
 
 class WholeTable(FeatureTable):
-    """A table of one chunk, which it always keeps."""
+    """A `FeatureTable` that holds all of the transitions in one cached chunk."""
 
     _design: "Design | None" = None
 
@@ -44,12 +44,12 @@ class WholeTable(FeatureTable):
         check_memory(
             f"Holding {self.k:,} features of {rows:,} transitions",
             4 * rows * entries(self._probe) // len(self._probe),
-            "Use fewer rows or features, or sparse features, or LSTD, which streams.",
+            "Use fewer transitions or features, or sparse features, or LSTD, which streams.",
             device=self._probe.device,
         )
 
     def _join(self, chunks: Iterator[Chunk], rows: int) -> Iterable[Tensor]:
-        """Φ and Φ′ of all the chunks. Dense ones are copied in as they come, which halves the memory."""
+        """Φ and Φ′ of all the chunks. Dense ones are copied into place one by one, which halves the peak memory."""
         if self._probe.layout != torch.strided:
             return map(torch.cat, zip(*((chunk.phi, chunk.next_phi) for chunk in chunks), strict=True))
         both, end = self._probe.new_empty(2, rows, self.k), 0
@@ -59,21 +59,22 @@ class WholeTable(FeatureTable):
         return both.unbind()
 
     def design(self, outputs: int, standardize: bool) -> "Design":
-        """The design of all the rows, made once."""
+        """The `Design` of all the transitions, which is cached."""
         self._design = self._design or Design(next(iter(self)), outputs, standardize)
         return self._design
 
 
 class Design:
-    """The features (φ − mean)·gain, which are never stored in that form. Weight ``a·k + j`` is feature j of output a.
+    """The standardised features (φ − mean)·gain. Weight ``a·k + j`` belongs to feature j of output a.
 
-    Standardising gives each feature a unit spread. If one feature is constant it is the intercept, and the others are
-    centred as well.
+    Standardising gives each feature a mean square of one. If one feature is constant, it is the intercept, and the
+    others are centred as well. The standardised matrix is never stored, so sparse features stay sparse.
 
     Attributes:
-        constant: The intercept's feature, or None.
+        constant: The index of the constant feature, or None.
         gaps: Which actions are untried where.
-        spreads, floors: Each feature's root mean square in standard units, and the least to credit it with.
+        spreads: Each standardised feature's root mean square.
+        floors: A lower limit for that, from `FeatureScales.floors`.
     """
 
     def __init__(self, chunk: Chunk, outputs: int, standardize: bool) -> None:
@@ -104,7 +105,7 @@ class Design:
         """Look for an intercept, and return the mean squares about the mean if there is one, or else about zero."""
         phi, live = self.chunk.phi, ~self.chunk.data.terminated
         variance = squares - mean.square()
-        narrow = (variance < 1e-6 * squares).nonzero()[:, 0]  # where that subtraction cancels
+        narrow = (variance < 1e-6 * squares).nonzero()[:, 0]  # where that subtraction loses its digits
         variance[narrow] = (_columns(phi, narrow) - mean[narrow]).square().mean(0)
         drift = ((_columns(self.chunk.next_phi, narrow) - mean[narrow]) * live[:, None]).square().mean(0)
         flat = narrow[variance[narrow] + drift <= _FLAT * squares[narrow]]
@@ -117,11 +118,11 @@ class Design:
         return variance
 
     def columns(self, phi: Tensor, features: Tensor) -> Tensor:
-        """The dense columns of the chunk's ``phi`` or ``next_phi`` at ``features``, in standard units."""
+        """The dense, standardised columns at ``features`` of the chunk's ``phi`` or ``next_phi``."""
         return _columns(phi, features).sub_(self.mean[features]).mul_(self.gain[features])
 
     def correlate(self, errors: Tensor) -> Tensor:
-        """Φₐᵀ·errors over each output's own rows: from ``(n, m)`` to ``(outputs·k, m)``."""
+        """Φₐᵀ·errors over each output's own transitions: from ``(n, m)`` to ``(outputs·k, m)``."""
         return torch.cat([self._times(block, take(errors, rows)) for rows, block in self._blocks])
 
     def correlate_next(self, errors: Tensor) -> Tensor:
@@ -133,7 +134,7 @@ class Design:
         return product.addr_(self.mean, errors.sum(0), alpha=-1).mul_(self.gain[:, None])
 
     def standard(self, rows: Tensor) -> Chunk:
-        """Some rows, with dense features in standard units."""
+        """The transitions at ``rows``, with dense, standardised features."""
         pair = self.chunk.phi, self.chunk.next_phi
         phi, next_phi = (take(part, rows).to_dense().sub_(self.mean).mul_(self.gain) for part in pair)
         return Chunk(self.chunk.data[rows], phi, next_phi)
@@ -148,7 +149,7 @@ class Design:
         return now.view(len(now), self.outputs, -1), after.view(len(now), self.outputs, -1)
 
     def to_weights(self, x: Tensor) -> Tensor:
-        """The ``(k, outputs)`` weights of the given features, from ``(outputs·k,)`` ones in standard units."""
+        """The ``(k, outputs)`` weights of the original features, from ``(outputs·k,)`` weights of standardised ones."""
         weights = x.view(self.outputs, -1).T * self.gain[:, None]
         if self.constant is not None:
             weights[self.constant] -= self.mean @ weights / self._level

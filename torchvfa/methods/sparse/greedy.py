@@ -17,17 +17,17 @@ from torchvfa.nn.features import Features
 from torchvfa.solvers import omp
 from torchvfa.solvers.pursuit import Pursuer
 
-_EVERY_SIZE = 40  # beyond this, held-out transitions cannot tell sizes that differ by under 2.5% apart
+_EVERY_SIZE = 40  # compare every size up to this. Held-out data cannot tell apart sizes that differ by under 2.5%
 
 
 class OMPTD(SparseMethod):
     """OMP-TD (Painter-Wakefield & Parr, 2012): add the feature most correlated with the TD error, and solve LSTD again.
 
-    A constant feature is taken first, and a feature's scale has no effect on the choice.
+    A constant feature is selected first, and a feature's scale does not affect the choice.
 
     Args:
         features, gamma, n_actions, model, seed: As for `SparseMethod`.
-        max_features: The most weights that are not zero, over all actions. None chooses it on held-out trajectories.
+        max_features: The most non-zero weights, over all actions. By default it is chosen by cross-validation.
     """
 
     axis = "features"
@@ -50,7 +50,7 @@ class OMPTD(SparseMethod):
         return self.max_features is None
 
     def _select(self, folds: Folds, start: Tensor | None) -> tuple[Tensor, Diagnostics]:
-        # A size that could fall again from one policy to the next would keep policy iteration from settling.
+        # The size never falls from one policy to the next, or policy iteration might not converge.
         least = 0 if start is None else int(start.count_nonzero())
         system, size = folds.whole, self.max_features or max(self._size(folds), least)
         pursuit = omp(system, max_features=size, forced=system.intercepts[:size])
@@ -81,7 +81,7 @@ class OMPTD(SparseMethod):
 
 
 def _sizes(least: int, most: int) -> list[int]:
-    """The numbers of features to compare: every small one, and then ever fewer."""
+    """The numbers of features to compare: every small one, and then sizes about 2.5% apart."""
     sizes = [least]
     while sizes[-1] < most:
         sizes.append(min(sizes[-1] + 1 + sizes[-1] // _EVERY_SIZE, most))
@@ -89,11 +89,11 @@ def _sizes(least: int, most: int) -> list[int]:
 
 
 class OMPBRM(OMPTD):
-    """OMP-BRM (Painter-Wakefield & Parr, 2012): matching pursuit of the reward with the columns of Φ − γΦ′.
+    """OMP-BRM (Painter-Wakefield & Parr, 2012): orthogonal matching pursuit of r with the columns of Φ − γΦ′.
 
     Args:
         features, gamma, max_features, n_actions, model, seed: As for `OMPTD`.
-        doubled: As for `BRM`.
+        doubled: As for `BRM`. False gives the paper's algorithm.
     """
 
     def __init__(

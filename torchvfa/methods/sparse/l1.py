@@ -14,20 +14,22 @@ from torchvfa.methods.sparse.systems import DesignSystem
 from torchvfa.nn.features import Features
 from torchvfa.solvers import Path, Solution, SolverError, Status, complementary, homotopy, max_penalty
 
-_DECADES = 6
-_PER_DECADE = 10
-_RESCUE_RIDGES = (0.01, 0.1, 1.0, 10.0)  # as shares of each feature's mean square
+_DECADES = 6  # the range of penalties to cross-validate, below the one at which all weights are zero
+_PER_DECADE = 10  # so that neighbouring penalties differ by a quarter, about the least that held-out data resolve
+_RESCUE_RIDGES = (0.01, 0.1, 1.0, 10.0)  # shares of a feature's mean square, from barely felt to dominant
 
 
 class LARSTD(SparseMethod):
-    """LARS-TD (Kolter & Ng, 2009): b − Aw ∈ penalty·∂‖w‖₁, found by following the path from the largest penalty.
+    """LARS-TD (Kolter & Ng, 2009): solves b − Aw ∈ penalty·∂‖w‖₁ by following the regularisation path from w = 0.
 
     Args:
         features, gamma, n_actions, model, seed: As for `SparseMethod`.
-        penalty: In the units of the reward, if standardising. None chooses it on held-out trajectories.
-        standardize: Whether to penalise weights as if each feature had unit spread, and a constant one not at all.
-        ridge: Added to the diagonal of A for the penalised features, which makes this an elastic net. By default there
-            is none, except where policy iteration meets a policy that has no solution within reach without one.
+        penalty: The L1 penalty, on the reward's scale if features are standardised. By default it is chosen by
+            cross-validation.
+        standardize: Whether to penalise weights as if each feature had a variance of one, and a constant feature not at
+            all.
+        ridge: Added to the diagonal of A for the penalised features, which gives an elastic net. By default there is
+            none, except that policy iteration adds one for a policy whose solution the solver cannot otherwise reach.
     """
 
     axis = "penalty"
@@ -61,7 +63,7 @@ class LARSTD(SparseMethod):
         while True:
             (penalty, ridge), *attempts = attempts
             terms = self._terms(system, ridge)
-            if attempts:  # a longer path has folded so often that the next attempt is the better answer
+            if attempts:  # a longer path has turned back so often that the next attempt will give a better answer
                 terms["max_steps"] = 1000 + 2 * len(system)
             try:
                 solution = self._solve(system, penalty, start, terms)
@@ -83,7 +85,7 @@ class LARSTD(SparseMethod):
         return {"factors": factors, "ridge": factors * (self.ridge or added_ridge * system.norms().square())}
 
     def _penalties(self, folds: Folds) -> list[float]:
-        """The penalty that does best on held-out rows, then larger ones in case the path does not reach it."""
+        """The penalty that wins the cross-validation, followed by larger ones in case the solver cannot reach it."""
         largest = max_penalty(folds.whole, **self._terms(folds.whole))
         grid = [largest * 10 ** (-step / _PER_DECADE) for step in range(_DECADES * _PER_DECADE + 1)]
 
@@ -102,14 +104,14 @@ class LARSTD(SparseMethod):
             return [grid[-1], largest]
         best, margins = choice
         self.validation = torch.column_stack([margins.new_tensor(grid[: len(margins)]), margins])
-        return [*grid[best:0:-3], largest]
+        return [*grid[best:0:-3], largest]  # each fallback doubles the penalty
 
 
 class LCTD(LARSTD):
     """LC-TD (Johns, Painter-Wakefield & Parr, 2010): `LARSTD`'s fixed point, as a linear complementarity problem.
 
-    It needs no path, so in policy iteration each solve starts from the last policy's weights. Its arguments are those
-    of `LARSTD`.
+    It does not follow the path from zero, so in policy iteration each solve starts from the last policy's weights. The
+    arguments are those of `LARSTD`.
     """
 
     def _solve(self, system: DesignSystem, penalty: float, start: Tensor | None, terms: dict[str, Any]) -> Solution:

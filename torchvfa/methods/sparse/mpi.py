@@ -16,17 +16,17 @@ from torchvfa.nn.features import Features
 
 
 class PolicyPath(tuple[LCTD, ...]):
-    """What `lc_mpi` returns: a fitted `LCTD` for each penalty, in the order given.
+    """The result of `lc_mpi`: a fitted `LCTD` for each penalty, in the order given.
 
     Attributes:
-        histories: For each, the diagnostics of its policy evaluations.
+        histories: For each penalty, the diagnostics of its policy evaluations.
     """
 
     histories: list[list[Diagnostics]]
 
     @torch.no_grad()
     def choose(self, held_out: Data) -> LCTD:
-        """The method whose values best fit its own greedy policy on other data, by the test that picks penalties."""
+        """The member whose values best fit its own greedy policy on ``held_out``, by the cross-validation's test."""
         methods = sorted(self, key=lambda method: -(method.penalty or 0))
         data, gamma, values, errors = methods[0].checked_batches(held_out).whole(), methods[0].gamma, [], []
         for method in methods:
@@ -49,15 +49,15 @@ def lc_mpi(
     ridge: float | None = None,
     max_iterations: int = 15,
 ) -> PolicyPath:
-    """A policy for each penalty from one run (Johns, Painter-Wakefield & Parr, 2010).
+    """LC-MPI (Johns, Painter-Wakefield & Parr, 2010): a policy for each of several L1 penalties, from one run.
 
-    It takes the penalties from the largest down. At each it runs `policy_iteration` with `LCTD`, starting from the
-    policy and the weights of the one before, so that few features change.
+    It goes from the largest penalty to the smallest. At each it runs `policy_iteration` with `LCTD`, starting from the
+    previous penalty's policy and weights, so that few features change.
 
     Args:
         features, gamma, n_actions, standardize, ridge: As for `LCTD`.
         data: Transitions, or a re-iterable of them.
-        penalties: In any order.
+        penalties: The L1 penalties, in any order.
         max_iterations: The most policy evaluations at one penalty.
     """
     levels = as_vector("penalties", penalties, dtype=torch.float64)

@@ -11,7 +11,7 @@ from torchvfa.nn.features import Features
 
 
 def selected_features(features: Features, state: Tensor, index: Tensor) -> Tensor:
-    """The features at a sorted ``index``. Gaussian layers, also inside `Concat`, skip their other units."""
+    """The features at a sorted ``index``. RBF layers, alone or inside a `Concat`, compute only those."""
     if type(features) is RBFGrid and not features.normalize:
         return features.gaussians(index)(features.box(state))
     if type(features) is RBF and not features.normalize:

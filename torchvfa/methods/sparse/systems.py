@@ -1,4 +1,4 @@
-"""A and b of a design, in blocks over the actions. Zero-padded features are never formed, and A only if asked for."""
+"""The linear systems of the sparse methods. They compute columns of A on demand, in blocks over the actions."""
 
 import copy
 from functools import cached_property
@@ -15,15 +15,15 @@ from torchvfa.methods.linear.second_draws import SecondDraws
 from torchvfa.methods.sparse.design import Design
 from torchvfa.solvers import System
 
-_CACHED_ENTRIES = 2**17
-_PIECE_ROWS = 1024  # even, so that doubled samples stay in pairs
+_CACHED_ENTRIES = 2**17  # 1 MB of features, which stay in the processor's cache
+_PIECE_ROWS = 1024  # enough transitions for fast products, and even, so that double samples stay in pairs
 
 
 class DesignSystem(System):
-    """A system whose unknowns are a design's weights.
+    """A system whose unknowns are the weights of a `Design`.
 
     Attributes:
-        intercepts: The weights of the constant feature, for the outputs that some row trains.
+        intercepts: The indices of the constant feature's weights, for the outputs that have data.
     """
 
     intercepts: Tensor
@@ -34,7 +34,7 @@ class DesignSystem(System):
 
 
 class FormedSystem(DesignSystem):
-    """``system`` with A at hand, given the `TDSystem.sums` of its transitions, which it overwrites."""
+    """``system`` with A formed in memory, from the `TDSystem.sums` of its transitions, which it overwrites."""
 
     def __init__(self, system: "TDSystem", sums: Tensor) -> None:
         matrix = sums.div_(system.rows)
@@ -43,13 +43,13 @@ class FormedSystem(DesignSystem):
 
 
 class TDSystem(DesignSystem):
-    """A = ΦᵀW·X and b = ΦᵀW·r, where X = Φ − γΦ′ and W holds the row weights. It computes columns of A on demand.
+    """A = ΦᵀW·X and b = ΦᵀW·r, where X = Φ − γΦ′ and W holds the transitions' weights.
 
     Args:
-        design, backup: The features, and how their rows bootstrap.
+        design, backup: The features, and how each transition bootstraps.
 
     Attributes:
-        rows: How many rows take part.
+        rows: The number of transitions in the system.
     """
 
     def __init__(self, design: Design, backup: Backup) -> None:
@@ -57,13 +57,13 @@ class TDSystem(DesignSystem):
         self._weigh(torch.ones_like(design.chunk.data.terminated))
 
     def on(self, rows: Tensor) -> Self:
-        """The system of the rows where an ``(n,)`` mask is true."""
+        """The system of the transitions where an ``(n,)`` mask is true."""
         system = copy.copy(self)
         system._weigh(rows)  # noqa: SLF001  (a copy of this object)
         return system
 
     def sums(self, rows: Tensor) -> Tensor:
-        """The dense sum, over the rows where an ``(n,)`` mask is true, of the terms whose mean is A."""
+        """n·A as a dense matrix, over the transitions where an ``(n,)`` mask is true."""
         with rows.device:
             moments = Moments()
         moments.reset(self.design.k, self.design.outputs)
@@ -93,7 +93,7 @@ class TDSystem(DesignSystem):
         return self._left((now * self._own[..., None] - after * self._ahead[..., None]).sum(1) * self._weights)
 
     def _norms(self) -> Tensor:
-        """A feature's spread is taken over all rows, since one action's rows may show little of it."""
+        """The columns' norms. A feature's spread is over all transitions, since one action may seldom activate it."""
         shares = (self._weights * self._own).sum(0)
         return torch.outer(shares.sqrt(), self.design.spreads.maximum(self.design.floors)).flatten()
 
@@ -117,7 +117,7 @@ class TDSystem(DesignSystem):
 
 
 class ResidualSystem(TDSystem):
-    """A = XᵀW·X and b = XᵀW·r. If samples are ``doubled``, each row's X multiplies its partner's error."""
+    """BRM's A = XᵀW·X and b = XᵀW·r. If samples are ``doubled``, each transition's X multiplies its partner's error."""
 
     def __init__(self, design: Design, backup: Backup, doubled: bool) -> None:
         self._partner, self.symmetric = partners(design.chunk.data, backup.action) if doubled else None, not doubled
@@ -157,7 +157,7 @@ class ResidualSystem(TDSystem):
 
 
 class BorrowingSystem(ResidualSystem):
-    """A = ZᵀW·X and b = ZᵀW·r, where Z is X with each successor borrowed from other transitions."""
+    """BRM's A = ZᵀW·X and b = ZᵀW·r, where Z is X with the successors that `SecondDraws` borrows."""
 
     def __init__(self, design: Design, backup: Backup, draws: SecondDraws) -> None:
         self._draws = draws
