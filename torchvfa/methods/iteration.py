@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import Data, Transitions
+from torchvfa.data.policies import UniformPolicy
 from torchvfa.data.states import row_hashes
 from torchvfa.functional import Bounds, return_bounds, taken, td_errors
+from torchvfa.functional.actions import narrow
 from torchvfa.inputs import check_count
 from torchvfa.methods.base import Method
 from torchvfa.methods.core import Diagnostics, DivergenceError
-from torchvfa.methods.core.coverage import RandomPlay
 from torchvfa.methods.core.diagnostics import CONVERGED, warn_unless_converged
 from torchvfa.methods.linear import FittedQ, LinearMethod
 from torchvfa.methods.linear.contraction import PRIOR_ROWS
@@ -77,6 +78,18 @@ def warn_if_uninformative(batches: Iterable[Transitions]) -> None:
         "Gather data that reach the goal, for instance with Exploration(1.0, max_hold=100).",
         stacklevel=3,
     )
+
+
+class _RandomPlay(UniformPolicy):
+    """The uniform policy over the legal actions that ``(n_actions,)`` flags mark as tried, if there are any."""
+
+    def __init__(self, tried: Tensor) -> None:
+        super().__init__(len(tried))
+        self.tried = tried
+
+    def __call__(self, state: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        allowed = self.tried.to(state.device).expand(len(state), -1)
+        return super().__call__(state, allowed if action_mask is None else narrow(action_mask, allowed))
 
 
 @dataclass
@@ -200,7 +213,7 @@ class Iteration:
         blanks, all_counts = zip(*self.evaluator.communicator.gather((blank, counts)), strict=True)
         tried = torch.stack(all_counts).any(0)
         try:
-            return self.evaluator.evaluate(RandomPlay(len(tried), lambda _: tried)) if all(blanks) else None
+            return self.evaluator.evaluate(_RandomPlay(tried)) if all(blanks) else None
         except (DivergenceError, SolverError):  # the greedy policy may still be solvable, with a larger ridge
             return None
 

@@ -53,14 +53,19 @@ class Backup:
         return cls.toward(data, probs.double(), gamma=gamma, lam=lam)
 
     @classmethod
-    def sarsa(cls, data: Transitions, at_cuts: Policy, *, gamma: float, lam: float = 0.0, n_actions: int) -> Self:
-        """The SARSA backup, from the action that was taken next. Where a trajectory is cut, ``at_cuts`` chooses it."""
+    def sarsa(
+        cls, data: Transitions, at_cuts: Policy | Tensor, *, gamma: float, lam: float = 0.0, n_actions: int
+    ) -> Self:
+        """The SARSA backup, from the action that was taken next.
+
+        Where a trajectory is cut it follows ``at_cuts``: a policy, or its ``(n, n_actions)`` probabilities.
+        """
         assert data.action is not None
         probs, cuts = one_hot(data.action.roll(-1), n_actions).double(), ~data.continues
-        legal = data.next_legal
-        probs[cuts] = action_probabilities(
-            at_cuts, data.next_state[cuts], n_actions, None if legal is None else legal[cuts]
-        )
+        if isinstance(at_cuts, Tensor):
+            probs = at_cuts.where(cuts[:, None], probs)
+        else:
+            probs[cuts] = next_probs(at_cuts, data[cuts], n_actions)
         return cls.toward(data, probs, gamma=gamma, lam=lam)
 
     @classmethod

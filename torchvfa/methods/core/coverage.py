@@ -11,13 +11,10 @@ this needs also add up over streams and ranks, while cells need the states in me
 `functional.fill_untried`, which alone decides what an untried action is worth.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from torchvfa.data.policies import UniformPolicy
-from torchvfa.functional.actions import fill_untried, narrow
+from torchvfa.functional.actions import fill_untried
 from torchvfa.methods.core.scales import FeatureScales
 
 _FEW = 0.25  # an action misses a feature with less data than this share of one transition at the feature's peak
@@ -28,22 +25,6 @@ _UNKNOWN = 0.25
 _LOCAL = 0.5  # a feature that is active on more than this share of the data is global: it cannot locate a gap
 _GAP_RIDGE = 0.1  # in transitions at a feature's peak: the smallest ridge that keeps its tails from magnifying noise
 _NEVER = 1e100  # the missing share of an action that was never taken: above any sum of features
-
-
-class RandomPlay(UniformPolicy):
-    """The uniform policy over the legal actions that were tried, or over all legal ones where none was.
-
-    Args:
-        tried: From ``(n, d)`` states to flags that broadcast to ``(n, n_actions)``.
-    """
-
-    def __init__(self, n_actions: int, tried: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(n_actions)
-        self.tried = tried
-
-    def __call__(self, state: Tensor, action_mask: Tensor | None = None) -> Tensor:
-        allowed = self.tried(state).to(state.device).expand(len(state), -1)
-        return super().__call__(state, allowed if action_mask is None else narrow(action_mask, allowed))
 
 
 def find_gaps(scales: FeatureScales) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -189,7 +190,7 @@ class OnlineMethod(LinearMethod, abstract=True):
         own_play = followed >= _OWN_PLAY * float(self.scales.count)
         self.gaps = weights.new_empty(0) if own_play else find_gaps(self.scales)
 
-    def _backup(self, data: Transitions, policy: Policy | None) -> Backup:
+    def _backup(self, data: Transitions, table: FeatureTable, policy: Policy | None) -> Backup:
         return Backup.of(data, self.target_policy(policy), gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
 
     def _maximizes(self, data: Transitions, policy: Policy | None) -> Tensor:
@@ -203,7 +204,7 @@ class OnlineMethod(LinearMethod, abstract=True):
                 f"initial_weights must have {table.k} rows, one for each feature, got {len(self.weights)}."
             )
         self._track_coverage(table)
-        backup, maximizes = self._backup(data, policy), self._maximizes(data, policy)
+        backup, maximizes = self._backup(data, table, policy), self._maximizes(data, policy)
         vectors, old_values, carry = self._resume(data, backup, table.k)
         self._history = replace(self._history, reward=max(self._history.reward, float(data.reward.abs().max())))
         rows = slice(0, 0)
@@ -253,7 +254,8 @@ class OnlineMethod(LinearMethod, abstract=True):
         sizes = (_STEP_SHARE * decay / norms).nan_to_num(posinf=0)
         sizes = sizes if self.step_size is None else torch.full_like(norms, self.step_size)
         numbers = [column.tolist() for column in (sizes, reward, maximizes, *vars(backup).values())]
-        return map(Step._make, zip(torch.stack([phi, next_phi], 1).unbind(), phi.unbind(), *numbers, strict=True))
+        fields = zip(torch.stack([phi, next_phi], 1).unbind(), phi.unbind(), *numbers, strict=True)
+        return map(partial(tuple.__new__, Step), fields)  # `Step._make` would add a tenth to the time of a step
 
     def _check_bounded(self, values: Tensor) -> None:
         history = self._history

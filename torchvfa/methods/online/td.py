@@ -4,16 +4,20 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchvfa.data import Batches, Policy, Spaces, Transitions
 from torchvfa.data.policies import UniformPolicy
-from torchvfa.methods.core import Backup, Diagnostics
-from torchvfa.methods.core.coverage import RandomPlay, tried_actions
+from torchvfa.functional.actions import narrow
+from torchvfa.methods.core import Backup, Diagnostics, FeatureTable
+from torchvfa.methods.core.coverage import tried_actions
 from torchvfa.methods.iteration import Iteration
 from torchvfa.methods.linear import LSTD
 from torchvfa.methods.online.base import OnlineMethod, Step
 from torchvfa.nn.features import Features
+
+_RESCALE = 1e4  # the most that the stored trace is scaled by: the weights lose that factor of their precision
 
 
 class TD(OnlineMethod):
@@ -39,11 +43,14 @@ class TD(OnlineMethod):
     ) -> tuple[list[float], list[float]]:
         (weights, trace), outputs, values = vectors, vectors.shape[1], []
         both, weight_rows, trace_rows = vectors.flatten(0, 1).T, weights.unbind(), trace.unbind()
-        lam, decay = self.lam, 1.0  # the true trace is decay·trace, which saves multiplying it in each step
+        # The true trace is decay·trace, and the true weights are weights + pending·trace. A step then changes only the
+        # taken action's row of each, where it would otherwise rescale the whole trace and add it to the weights.
+        lam, decay, pending = self.lam, 1.0, 0.0
         for step in steps:
             now, after = step.pair.mm(both).tolist()
-            action, phi, next_values = step.action, step.phi, after[:outputs]
-            value, alpha = now[action], step.step_size * step.ratio
+            action, alpha, traced = step.action, step.step_size * step.ratio, now[outputs + step.action]
+            value = now[action] + pending * traced
+            next_values = [after[other] + pending * after[outputs + other] for other in range(outputs)]
             if step.maximizes:
                 next_value = max(itertools.compress(next_values, step.next_probs))
             else:
@@ -51,17 +58,19 @@ class TD(OnlineMethod):
             error = step.reward + step.discount * next_value - value
             if lam:
                 drift, decay = value - old_values[action] if carry else 0.0, decay * carry * step.ratio
-                entering = alpha * (1 - decay * now[outputs + action])
-                if not 1e-30 < decay < 1e30:
+                entering = alpha * (1 - decay * traced)
+                if not 1 / _RESCALE < decay < _RESCALE:
+                    weights.add_(trace, alpha=pending)
                     trace.mul_(decay)
-                    decay = 1.0
-                trace_rows[action].add_(phi, alpha=entering / decay)
-                weights.add_(trace, alpha=(error + drift) * decay)
-                weight_rows[action].add_(phi, alpha=-alpha * drift)
+                    decay, pending = 1.0, 0.0
+                trace_rows[action].add_(step.phi, alpha=entering / decay)
+                weight_rows[action].add_(step.phi, alpha=-alpha * drift - pending * entering / decay)
+                pending += (error + drift) * decay
             else:
-                weight_rows[action].add_(phi, alpha=alpha * error)
+                weight_rows[action].add_(step.phi, alpha=alpha * error)
             old_values, carry = next_values, step.carry
             values.append(value)
+        weights.add_(trace, alpha=pending)
         trace.mul_(decay)
         return values, old_values
 
@@ -106,13 +115,15 @@ class SARSA(TD):
     def target_policy(self, policy: Policy | None) -> Policy | None:
         return policy
 
-    def _backup(self, data: Transitions, policy: Policy | None) -> Backup:
+    def _backup(self, data: Transitions, table: FeatureTable, policy: Policy | None) -> Backup:
         if policy is not None:
-            return super()._backup(data, policy)
+            return super()._backup(data, table, policy)
         assert self.n_actions is not None
-        at_cuts = UniformPolicy(self.n_actions)  # only its support matters, since `_maximizes` holds there
+        allowed = data.next_legal
         if len(self.gaps):
-            at_cuts = RandomPlay(self.n_actions, lambda state: tried_actions(self._phi(state), self.gaps))
+            tried = torch.cat([tried_actions(chunk.next_phi, self.gaps) for chunk in table])
+            allowed = tried if allowed is None else narrow(allowed, tried)
+        at_cuts = UniformPolicy(self.n_actions)(data.next_state, allowed)  # the actions that `_maximizes` is over
         return Backup.sarsa(data, at_cuts, gamma=self.gamma, lam=self.lam, n_actions=self.n_actions)
 
     def _solve(self, limit: LSTD, batches: Batches, policy: Policy | None) -> Diagnostics:
