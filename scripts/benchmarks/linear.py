@@ -88,7 +88,7 @@ def lstd(n: int = 1_000_000) -> None:
     rivals = {
         "bare products": lambda: [total.addmm_(left.T, right) for _ in range(n // len(left))],
         "LSTD.fit": partial(LSTD(grid, gamma=0.9).fit, data),
-        "shuffled rows": partial(LSTD(grid, gamma=0.9).fit, shuffled),
+        "shuffled transitions": partial(LSTD(grid, gamma=0.9).fit, shuffled),
         "lam=0.9": partial(LSTD(grid, gamma=0.9, lam=0.9).fit, data),
     }
     seconds = race(rivals, rounds=1)
@@ -118,7 +118,7 @@ def bases() -> None:
 
     sizes = 1, 1000, 20_000
     rows = ([name, *(cell(make(), n) for n in sizes)] for name, make in BASES.items())
-    print_table(["basis", *(f"{n:,} rows" for n in sizes)], rows)
+    print_table(["basis", *(f"{n:,} states" for n in sizes)], rows)
 
 
 def _products(n: int, k: int, columns: int) -> Callable[[], object]:

@@ -74,7 +74,7 @@ def main() -> None:
         vectorised = Features(n_outputs=len(waves), function=lambda state, waves=waves: np.cos(waves @ (state - low)))
         cases[f"Fourier, order {order}, vectorised for the peer"] = basis, vectorised
     print_table(
-        ["µs per update", "MushroomRL", "SARSA", "SARSA, 100 rows a call", "TDC", "speed-up"],
+        ["µs per update", "MushroomRL", "SARSA", "SARSA, 100 transitions a call", "TDC", "speed-up"],
         (updates(name, data, *pair) for name, pair in cases.items()),
     )
 

@@ -39,7 +39,7 @@ def peak_megabytes() -> float:
 
 
 class Stream:
-    """``n`` rows in batches that are made as they are asked for, with a random one of two actions."""
+    """``n`` transitions with two random actions, in batches that are generated on demand."""
 
     def __init__(self, n: int, batch: int) -> None:
         self.batches, self.batch = n // batch, batch
@@ -51,7 +51,7 @@ class Stream:
 
 
 def stream() -> None:
-    """LSTD on 10,000,000 rows in a hundred files, against a fit on the same rows in memory."""
+    """LSTD on 10,000,000 transitions in a hundred files, against a fit on the same data in memory."""
     grid = RBFGrid([0, 0], [1, 1], 8)
     streamed, whole = LSTD(grid, gamma=0.9), LSTD(grid, gamma=0.9)
     with tempfile.TemporaryDirectory() as folder:
@@ -74,7 +74,7 @@ def _lspi(features: RBFGrid, data: Stream) -> None:
     policy_iteration(LSTD(features, gamma=0.9, n_actions=2), data, max_iterations=3)
 
 
-WORK = {  # what to run, on how many rows, with how many units along a side
+WORK = {  # what to run, on how many transitions, with how many units along a side
     "LSTD": (partial(_fit, LSTD), 100_000, 8),
     "LSTD, lam=0.9": (partial(_fit, LSTD, lam=0.9), 100_000, 8),
     "LSPE": (partial(_fit, LSPE), 100_000, 8),
@@ -96,14 +96,14 @@ def _cost(name: str, times: int) -> tuple[float, float]:
 
 
 def growth() -> None:
-    """CPU seconds and added peak memory on streamed rows, and on ten times as many."""
+    """CPU seconds and added peak memory on streamed transitions, and on ten times as many."""
 
     def row(name: str) -> list[object]:
         (seconds, megabytes), (more_seconds, more_megabytes) = (forked(partial(_cost, name, x))[0] for x in (1, 10))
         _, n, side = WORK[name]
         return [name, f"{n:,} × {side**2}", seconds, more_seconds, round(megabytes), round(more_megabytes)]
 
-    print_table(["method", "rows × features", "CPU s", "at 10×", "MB", "at 10×"], map(row, WORK))
+    print_table(["method", "transitions × features", "CPU s", "at 10×", "MB", "at 10×"], map(row, WORK))
 
 
 def _train(rank: int, world: int, port: int) -> tuple[float, list[list[float]], int]:
@@ -125,7 +125,7 @@ def _train(rank: int, world: int, port: int) -> tuple[float, list[list[float]], 
 
 
 def ranks() -> None:
-    """``Trainer.fit`` of LSTD on 600,000 rows of 500 features, in one process and in two."""
+    """``Trainer.fit`` of LSTD on 600,000 transitions of 500 features, in one process and in two."""
     from lightning.pytorch.plugins.environments import LightningEnvironment
 
     port = LightningEnvironment().main_port
