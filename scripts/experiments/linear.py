@@ -1,8 +1,10 @@
 """Experiments with least-squares and sparse methods: ``python -m scripts.experiments.linear SECTION [--seeds N]``."""
 
 import argparse
+import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from scripts.benchmarks.timing import print_table
+from scripts.experiments.true_values import puddle_values
 from torchvfa import Exploration, SolverError, Transitions, collect, evaluate
 from torchvfa.envs import BalanceFeatures, ChainWalk, collect_uniform
-from torchvfa.methods import LARSTD, LCTD, LSTD, OMPTD, FittedQ, Method, lc_mpi, policy_iteration
+from torchvfa.methods import (
+    BRM,
+    LARSTD,
+    LCTD,
+    LSTD,
+    OMPBRM,
+    OMPTD,
+    ConvergenceWarning,
+    FittedQ,
+    Method,
+    lc_mpi,
+    policy_iteration,
+)
 from torchvfa.nn import Concat, Constant, RawState, RBFGrid
 
 BALANCE, CAR, NOISY_CHAIN = "torchvfa/Balance-v0", "MountainCar-v0", "torchvfa/ChainWalk20-Noise1000-v0"
@@ -79,6 +94,51 @@ def noise(seeds: int = 10) -> None:
         return [name, float(means[0]), *cells]
 
     print_table(["policy", "LSTD, best ridge", "LARSTD", "LCTD", "OMPTD"], map(row, policies))
+
+
+def corridor(cells: int, slip: float, seed: int) -> Transitions:
+    """1,000 random transitions between a wall and a goal, at a cost of 1. A move is reversed with chance ``slip``."""
+    generator = torch.Generator().manual_seed(seed)
+    state, action = (torch.randint(count, (1000,), generator=generator) for count in (cells, 2))
+    right = action.bool() ^ (torch.rand(1000, generator=generator) < slip)
+    after = (state + 2 * right - 1).clamp_min(0)
+    return Transitions(
+        state=state, action=action, reward=-torch.ones(1000), next_state=after, terminated=after == cells
+    )
+
+
+def corridors(seeds: int = 4) -> None:
+    """How often the final policy walks away from the goal in some cell, on a few RBFs and no constant."""
+
+    def cell(kind: Callable, cells: int, points: int, slip: float) -> str:
+        wrong = silent = 0
+        for gamma, seed in itertools.product((0.99, 1), range(seeds)):
+            method = kind(RBFGrid([0], [cells], points), gamma=gamma, n_actions=2)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                converged = policy_iteration(method, corridor(cells, slip, seed))[-1]["policy/converged"]
+            if not method.policy(torch.arange(cells)).all():
+                wrong, silent = wrong + 1, silent + int(converged)
+        return f"{wrong} ({silent})"
+
+    tasks = [(9, 4, 0), (20, 4, 0), (40, 4, 0), (30, 6, 0.1), (60, 8, 0)]
+    header = ["cells", "RBFs", "slip", *(f"{name}: wrong of {2 * seeds} (unwarned)" for name in ("LSPI", "FittedQ"))]
+    print_table(header, ([*task, cell(LSTD, *task), cell(FittedQ, *task)] for task in tasks))
+
+
+def residual(seeds: int = 5) -> None:
+    """Relative RMS errors in V of the uniform policy, from 5,000 steps of puddle world and 341 features."""
+    truth = puddle_values(0.95, uniform=True)
+    datasets = [collect("torchvfa/PuddleWorld-v0", steps=5000, seed=seed) for seed in range(seeds)]
+
+    def error(kind: Callable, data: Transitions) -> float:
+        method = kind(Concat([Constant(2), RBFGrid([0, 0], [1, 1], [2, 4, 8, 16])]), gamma=0.95)
+        method.fit(data)
+        values = torch.from_numpy(truth(data.state))
+        return float((method(data.state) - values).norm() / values.norm())
+
+    kinds: dict[str, Callable] = {kind.__name__: kind for kind in (LSTD, BRM, OMPTD, OMPBRM)}
+    kinds["BRM(doubled=False)"] = partial(BRM, doubled=False)
+    print_table(list(kinds), [[statistics.mean(error(kind, data) for data in datasets) for kind in kinds.values()]])
 
 
 def ridge(seeds: int = 8) -> None:
@@ -177,7 +237,7 @@ def steps(seeds: int = 3, tasks: Sequence[str] = tuple(TASKS)) -> None:
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (balance, noise, ridge, steps)}
+    sections = {section.__name__: section for section in (balance, corridors, noise, residual, ridge, steps)}
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("section", choices=sections)
     parser.add_argument("--seeds", type=int)

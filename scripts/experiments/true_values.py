@@ -1,4 +1,4 @@
-"""Two continuous tasks with optimal values from dynamic programming on a fine grid."""
+"""Two continuous tasks with true values from dynamic programming on a fine grid."""
 
 import functools
 from collections.abc import Callable
@@ -51,14 +51,17 @@ def regulator_values(gamma: float) -> Values:
 
 
 @functools.cache
-def puddle_values(gamma: float) -> Values:
+def puddle_values(gamma: float, *, uniform: bool = False) -> Values:
+    """The optimal values, or those of the ``uniform`` policy."""
     grid, env = np.linspace(0, 1, 101), PuddleWorld(noise=0)
     landings = np.array([[env._advance([x + 0.05, y], 0)[1:] for y in grid] for x in grid])
     reward, goes_on, values = landings[..., 0], 1 - landings[..., 1], np.zeros((len(grid), len(grid)))
     back, stay, forth = (gaussian_moves(grid + move, grid, PuddleWorld().noise) for move in (-0.05, 0, 0.05))
-    for _ in range(100):  # twice the longest way to the goal
+    # The optimal policy needs half of these sweeps to reach the goal. The uniform one needs ten horizons.
+    for _ in range(round(10 / (1 - gamma)) if uniform else 100):
         after = reward + gamma * goes_on * values
-        values = np.max([x @ after @ y.T for x, y in ((back, stay), (forth, stay), (stay, back), (stay, forth))], 0)
+        q = [x @ after @ y.T for x, y in ((back, stay), (forth, stay), (stay, back), (stay, forth))]
+        values = np.mean(q, 0) if uniform else np.max(q, 0)
     return RegularGridInterpolator((grid, grid), values)
 
 
