@@ -1,4 +1,4 @@
-"""Choosing, adding and removing units, and keeping optimisers and target networks in step."""
+"""Choosing, adding and removing units, and updating optimisers and target networks to match."""
 
 from torchvfa.adapt.adapter import Adapter
 from torchvfa.adapt.elimination import eliminate

@@ -20,19 +20,19 @@ _MAX_ROWS = 4096
 
 
 class Adapter:
-    """Adapts a network's `AdaptiveRBF` between optimiser steps, and keeps all that depends on its units in step.
+    """Adds and removes units of a network's `AdaptiveRBF` between optimiser steps.
 
-    That is the columns of the linear layers that read it, the optimiser's moments and the target network. In a
-    distributed run every rank must make the same calls: they pool their rows and make the same change.
+    It also updates the linear layers that read the units, the optimiser's moments and the target network. In a
+    distributed run every rank must make the same calls: the ranks pool their samples and make the same change.
 
     Args:
-        network: Any module in which the layer's output goes into one or more ``nn.Linear``, straight or through
+        network: Any module in which the layer's output goes into one or more ``nn.Linear``, directly or through
             norms and activations.
         optimizer: The network's optimiser, or several.
         target: A lagged copy of ``network``, or its tensors by name.
         layer: The layer to adapt, if there are several.
         growth: The most units that a step adds. By default a 16th of the capacity.
-        tolerance: A unit goes if that changes the next layer's output by less than this share of its variance.
+        tolerance: A unit is pruned if that changes the next layer's output by less than this fraction of its variance.
         patience: For how many calls of `step` a new unit is safe from pruning.
         process_group: The ranks that train this network. By default all.
     """
@@ -69,10 +69,12 @@ class Adapter:
         self._dependents = Dependents(self.network, name, as_optimizers(optimizer), target)
 
     def step(self, inputs: Any, errors: Any) -> dict[str, float]:
-        """Prune what is useless and grow where it helps, making room if need be. An empty layer is initialised.
+        """Prune redundant units, and add units that reduce the errors. An empty layer is initialised instead.
+
+        If the layer is full, its least useful units are pruned to make room.
 
         Args:
-            inputs: What the network is called on, or a tuple of its arguments. A few thousand rows are enough.
+            inputs: What the network is called on, or a tuple of its arguments. A few thousand samples are enough.
             errors: ``(n,)`` or ``(n, m)`` signed errors of the network, such as TD errors.
 
         Returns:
@@ -115,7 +117,10 @@ class Adapter:
         return slots
 
     def prune(self, inputs: Any, count: int | None = None) -> Tensor:
-        """Fold the ``count`` least useful units, by default all within tolerance, into the rest. Return the slots."""
+        """Remove the ``count`` least useful units, by default all within ``tolerance``. Return their slots.
+
+        The weights of the other units are refitted to keep the network's output.
+        """
         if count is not None and check_count("count", count, 0) > self.layer.n_active:
             raise ValueError(f"count must be at most the {self.layer.n_active} active units, got {count}.")
         edit = self._edit(self._rows(inputs)[0])
@@ -124,11 +129,11 @@ class Adapter:
         return slots
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs in order to make the same changes."""
+        """The state that a resumed run needs in order to make the same changes."""
         return {"generator": self._generator.get_state(), "grace": self._grace.clone(), **self._dependents.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up from a `state_dict`."""
+        """Restore a `state_dict`."""
         self._generator.set_state(state["generator"].cpu())
         self._grace.copy_(state["grace"])
         self._dependents.load_state_dict(state)
@@ -159,7 +164,7 @@ class Adapter:
 
     def _commit(self, edit: LayerEdit, inputs: Any) -> None:
         ranks = Communicator.of(self.process_group)
-        # Rounding may differ between machines, so the first rank's edit stands.
+        # Rounding may differ between machines, so all ranks take the first rank's edit.
         ranks.broadcast([*edit.layer.state_dict().values(), edit.changed, edit.weights])
         with self._dependents.keeping_outputs(inputs, ranks):
             self._dependents.write(edit)

@@ -1,4 +1,4 @@
-"""How densely states have been visited, for agents that seek the rare ones."""
+"""A kernel density estimate of the visited states, for exploration that favours rare states."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,12 @@ from torch import Tensor
 from torchvfa.data.states import Scaling
 from torchvfa.nn.gaussians import Gaussians
 
-_LANDMARKS = 300  # states that stand for the data in an estimate of their density
+_LANDMARKS = 300  # states sampled as the centres of the density estimate
 _WIDTH = 0.5  # of that estimate's kernel for two coordinates, in standard deviations
 
 
 def crowding(state: Tensor, generator: torch.Generator) -> Tensor:
-    """The square root of the density of ``(n, d)`` states at each of them, as a share of the greatest."""
+    """The square root of the density of ``(n, d)`` states at each of them, divided by its maximum."""
     landmarks = state[torch.randint(len(state), (_LANDMARKS,), generator=generator)]
     _, spread, varies = Scaling.of(state)
     gaussians = Gaussians(landmarks, varies / (_WIDTH * spread * (varies.sum().clamp_min(1) / 2).sqrt()))

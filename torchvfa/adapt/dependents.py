@@ -1,4 +1,4 @@
-"""Everything outside a layer that depends on which units it has."""
+"""The weights, optimiser state and target network that must change when a layer's units do."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from torchvfa.nn.rbf import AdaptiveRBF
 
 
 class Dependents:
-    """The linear layers that read a layer, the optimisers that train them, and the target network's copies.
+    """The heads (linear layers that read an RBF layer), their optimisers, and their copies in the target network.
 
     Args:
         network: The module that holds the layer.
@@ -42,9 +42,9 @@ class Dependents:
 
     @contextlib.contextmanager
     def keeping_outputs(self, inputs: Any, ranks: Communicator) -> Iterator[None]:
-        """Refit the heads behind a norm or an activation after a `write`, so that they give what they gave before it.
+        """Refit the heads behind a norm or an activation after a `write`, so that their outputs stay the same.
 
-        An edit cannot see to that by itself, since it takes the heads to read the units as they are.
+        A `LayerEdit` cannot do this, since it assumes that the heads read the activations directly.
         """
         heads = [head for head in self._indirect or () if self._layer.n_active]
         before = {head: self._received(head, inputs, ranks) @ self._head_weights(head) for head in heads}
@@ -79,12 +79,12 @@ class Dependents:
             optimizer.reset(changed, self._layer.active & ~changed)
 
     def state_dict(self) -> dict[str, Any]:
-        """The linear layers' names, and for how long each optimiser still holds each slot."""
+        """The linear layers' names, and for how many more steps each optimiser limits each slot's updates."""
         steps_left = [optimizer.steps_left.clone() for optimizer in self._slot_optimizers]
         return {"heads": dict(self._heads), "steps_left": steps_left}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up from a `state_dict`."""
+        """Restore a `state_dict`."""
         if state["heads"] and not self._heads:
             self._connect(state["heads"])
         for optimizer, steps_left in zip(self._slot_optimizers, state["steps_left"], strict=False):

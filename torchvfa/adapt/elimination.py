@@ -1,4 +1,4 @@
-"""Backward elimination: removing the units that the others can best stand in for."""
+"""Backward elimination: removing the units that the remaining ones can best approximate."""
 
 import math
 
@@ -9,16 +9,16 @@ from torch import Tensor
 def eliminate(
     gram: Tensor, weights: Tensor, *, at_least: int = 0, tolerance: float = 0.0, spared: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Remove units one at a time, cheapest first, folding each into the rest by least squares.
+    """Remove units one at a time, cheapest first, and refit the other units' weights by least squares.
 
-    A unit's cost is the squared change in the network's output, measured by ``gram``, that is left after the fold.
+    A unit's cost is the squared change in the network's output, measured by ``gram``, that is left after that refit.
 
     Args:
         gram: The units' inner products, ``(k, k)``, with enough ridge to be positive definite.
         weights: ``(k, m)``, for ``m`` outputs.
-        at_least: How many units must go.
-        tolerance: Beyond those, units go while they cost less than this.
-        spared: A ``(k,)`` mask of units that stay, whatever ``at_least`` asks.
+        at_least: How many units must be removed.
+        tolerance: Further units are removed while they cost less than this.
+        spared: A ``(k,)`` mask of units that are never removed, even to reach ``at_least``.
 
     Returns:
         The ``(k,)`` mask of removed units, and the new weights, which are zero for them.

@@ -17,16 +17,16 @@ def draw_by_error(sizes: Tensor, count: int, generator: torch.Generator, *, repl
 
 
 def propose_units(points: Tensor, errors: Tensor, present: Units, count: int, generator: torch.Generator) -> Units:
-    """Candidates centred where the error is, each with its own widths and its own subset of the coordinates.
+    """Candidates centred where the error is, each with its own widths and its own subset of the state variables.
 
-    Coordinates that the present units use are drawn more often, so that irrelevant ones die out. The points must be
-    standardised.
+    State variables that the present units depend on are drawn more often, so irrelevant ones are drawn less and less.
+    The points must be standardised.
     """
     d, varying = points.shape[1], (points != 0).any(0)
     centers = points[draw_by_error(errors.abs(), count, generator)]
     breadth, size, noise = torch.rand(count, d + 2, generator=generator).to(points).split([1, 1, d], 1)
     use = present.inverse_widths.clamp_max(1).square().sum(0) + 1
-    # A coordinate on which the centre is an outlier, such as the one of a one-hot code, says most about it.
+    # Always include a variable in which the centre is an outlier, such as the active entry of a one-hot code.
     chosen = (noise < (0.1 + 0.9 * use / use.max()) * (0.5 + breadth)) | (centers.abs() > 3)
     chosen &= varying
     widths = NARROWEST * (WIDEST / NARROWEST) ** size * (chosen.sum(1, keepdim=True).clamp_min(1) / 2).sqrt()
@@ -48,7 +48,7 @@ def select_units(
     Args:
         candidates, present: The activations of each, a row for each sample.
         errors: ``(n, m)``, for the network's m outputs.
-        ridge: Added to the candidates' sums of squares, which marks down those that others nearly cover.
+        ridge: Added to the candidates' sums of squares, which penalises those that other units nearly span.
         present_ridge: The same for the present units. By default, just enough to factor their Gram matrix.
         min_gain: The least sum of squared errors that a candidate must remove.
     """

@@ -1,4 +1,4 @@
-"""A change to a layer's units, worked out on a copy before it touches the network."""
+"""A change to a layer's units, computed on a copy before it is written to the network."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from torchvfa.nn.rbf import AdaptiveRBF
 
 
 class LayerEdit:
-    """A float64 copy of a layer and of the weights that read it. Its changes keep the product of the two as it was.
+    """A float64 copy of a layer and of the weights that read it. Its changes preserve activations @ weights.
 
     Attributes:
         weights: ``(capacity, m)``.
-        points: The ``(n, d)`` inputs on which changes are judged.
+        points: The ``(n, d)`` inputs on which that output is preserved.
         changed: The mask of slots that have gained or lost a unit.
     """
 
@@ -41,7 +41,7 @@ class LayerEdit:
         return slots
 
     def prune(self, *, at_least: int, tolerance: float, spared: Tensor | None = None) -> Tensor:
-        """Fold units into the rest: ``at_least`` so many, and all that cost under ``tolerance`` of the variance."""
+        """Remove ``at_least`` units, and any others that change the output by under ``tolerance`` of its variance."""
         slots = self.layer.slots
         if not len(slots):
             return slots
@@ -64,7 +64,7 @@ class LayerEdit:
         return slots[removed]
 
     def replace(self, centers: Tensor, widths: Tensor) -> Tensor:
-        """Put these units in place of all others. The first units of an empty layer take the weights that they find."""
+        """Replace all units with these. In an empty layer, the new units keep the heads' initial weights."""
         if not self.layer.n_active:
             return self._add(centers, widths, self.weights[: len(centers)].clone())
         outputs = self.layer(self.points) @ self.weights
@@ -83,7 +83,7 @@ class LayerEdit:
         self.weights[slots], self.changed[slots] = 0, True
 
     def _reference(self) -> tuple[Tensor, Tensor]:
-        """The points and the outputs to keep. The centres join in, so that a unit which the sample missed counts."""
+        """The inputs and outputs to preserve. They include the centres, so that a unit far from the sample counts."""
         points = torch.cat([self.points, self.layer.centers[self.layer.slots]])
         return points, self.layer(points) @ self.weights
 

@@ -35,11 +35,12 @@ class Slots(NamedTuple):
 class SlotOptimizer:
     """Resets an optimiser's state for single slots, in those of ``parts`` that it trains.
 
-    Adam corrects its bias by one step count a tensor, so a late unit would take steps of up to 6.6 times the learning
-    rate. A new slot therefore inherits the others' mean second moment, and hooks hold its first steps to the rate.
+    Adam's bias correction uses one step count for a whole tensor, so a unit added late would take steps of up to 6.6
+    times the learning rate. A new slot therefore starts with the other slots' mean second moment, and hooks clip its
+    first updates to the learning rate.
 
     Attributes:
-        steps_left: For how many more steps each slot is held.
+        steps_left: For how many more steps each slot's updates are clipped.
     """
 
     def __init__(self, optimizer: Optimizer, parts: list[Slots]) -> None:
@@ -50,7 +51,7 @@ class SlotOptimizer:
         optimizer.register_step_post_hook(self._after_step)
 
     def reset(self, changed: Tensor, settled: Tensor) -> None:
-        """Forget the past of the ``changed`` slots and scale their steps like the ``settled`` ones. Both are masks."""
+        """Zero the momentum of the ``changed`` slots, and give them the mean second moment of the ``settled`` ones."""
         for part in self._parts:
             for name, state in self._optimizer.state.get(part.tensor, {}).items():
                 if isinstance(state, Tensor) and state.shape == part.tensor.shape:

@@ -14,12 +14,12 @@ from torchvfa.nn.interpolators.points import nearest, spread_out
 _CANDIDATES = 256
 _WIDTHS = (0.125, 0.25, 0.5, 1.0, 2.0)  # in standard deviations, for a unit that reads two coordinates
 _OVERLAP_PENALTY = 0.05
-_NEGLIGIBLE = 0.01  # the share of the errors that always counts as noise
+_NEGLIGIBLE = 0.01  # the fraction of the squared error that is always treated as noise
 _LIKE = 0.5  # two units of one width differ by this share of their variance when they are about a width apart
 
 
 def cover(points: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Centres and widths of up to ``count`` units that cover ``(n, d)`` points, each as wide as the usual gap."""
+    """Centres and widths of up to ``count`` units that cover ``(n, d)`` points, with the median spacing as width."""
     centers, scale = spread_out(points, count, generator), inverse_spreads(points)
     scaled = (centers - centers[0]) * scale
     gap = nearest(scaled, scaled, 2)[1][:, 1].median().sqrt() if len(centers) > 1 else math.sqrt(points.shape[1])
@@ -55,8 +55,8 @@ def explain(
     widths = _draw_widths(points.shape[1], generator).to(points) / inverse_spreads(points)
     candidates = Gaussians(centers, 1 / widths, periods)(points)
     variance = unexplained.square().sum() / max(n - k, 1) + _NEGLIGIBLE * errors.square().sum() / n
-    noise = 2 * math.log(_CANDIDATES) * float(variance)  # what the luckiest candidate would gain from noise alone
-    # Gradient descent is slow to use a unit that others nearly cover, so a ridge marks such candidates down.
+    noise = 2 * math.log(_CANDIDATES) * float(variance)  # the best candidate's expected gain on pure noise
+    # Gradient descent is slow to use a unit that others nearly cover, so a ridge penalises such candidates.
     ridge = _OVERLAP_PENALTY * candidates.square().sum(0)
     order = select_units(candidates, present, unexplained, count, ridge=ridge, min_gain=noise)
     return centers[order], widths[order]
@@ -65,8 +65,8 @@ def explain(
 def _draw_widths(size: int, generator: torch.Generator) -> Tensor:
     """``(candidates, size)`` widths in standard deviations. Half the candidates ignore some coordinates.
 
-    They come from a few fixed sizes, unlike those of `propose_units`, because no step of tuning follows that could
-    mend an odd one.
+    They come from a few fixed sizes, unlike those of `propose_units`, because no gradient steps follow that could
+    correct a poor width.
     """
     with generator.device:
         reads = torch.randint(1, size + 1, (_CANDIDATES, 1), generator=generator)

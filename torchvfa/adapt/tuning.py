@@ -7,7 +7,7 @@ from torchvfa.adapt.units import NEGLIGIBLE, Units
 from torchvfa.nn.gaussians import Gaussians
 
 _RATE = 0.04  # of a unit's width in the first step, so that sixty steps can move it by about one width
-_WEIGHT_RATE = 0.05  # of the targets' spread, relative to that: the weights only keep up, and are solved for later
+_WEIGHT_RATE = 0.05  # of the targets' spread, relative to that: small, since least squares sets the weights later
 _BATCH_ROWS = 512  # enough that most units are active in each step
 
 
@@ -21,9 +21,9 @@ def tune_units(
     generator: torch.Generator,
     importance: Tensor | None = None,
 ) -> tuple[Units, Tensor]:
-    """Move and stretch the units by Adam steps on the squared error. A step is a share of the unit's own width.
+    """Move and stretch the units by Adam steps on the squared error. Step sizes scale with each unit's width.
 
-    ``importance`` is ``(n,)``, how much each point's error counts.
+    ``importance`` is ``(n,)``, the weight of each point's squared error.
     """
     centers, inverse_widths = units
     weights, target = weights.T.float(), target.float()

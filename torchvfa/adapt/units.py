@@ -1,4 +1,4 @@
-"""A set of Gaussian units, as the code that proposes, selects and tunes them passes it around."""
+"""The centres and widths of a set of Gaussian units, as plain tensors."""
 
 from typing import NamedTuple
 

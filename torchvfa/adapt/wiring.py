@@ -1,4 +1,4 @@
-"""Finding out how a user's network is wired, by watching it run."""
+"""Finding which layers of a user's network feed which, by running it with hooks."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -71,8 +71,9 @@ def find_heads(network: nn.Module, layer: nn.Module, inputs: Any) -> dict[str, i
 def find_indirect_heads(network: nn.Module, layer: RBF, inputs: Any) -> dict[str, int]:
     """As `find_heads`, for those that read it through a norm, an activation or anything else that keeps its order.
 
-    Such a layer's input responds most to the first unit in one column, and to the last one as many columns further on
-    as the units are apart. Every linear layer's output is held still meanwhile, so that later ones do not respond.
+    It activates the first unit alone, and then the last. A linear layer is a head if the two columns of its input that
+    respond most are as far apart as those units. The outputs of all linear layers are held fixed meanwhile, so that
+    later layers do not respond.
     """
     held: dict[nn.Module, list[Tensor]] = {}
 
@@ -115,7 +116,7 @@ def find_last_linear(network: nn.Module, inputs: Any) -> str:
 
 
 def run(network: nn.Module, inputs: Any) -> Any:
-    """Call ``network`` on one input or a tuple of them, leaving no trace in batch statistics or gradients."""
+    """Call ``network`` on one input or a tuple of them, without gradients or updates of batch statistics."""
     like = next(network.parameters(), torch.zeros(0))
     arguments = [
         item if isinstance(item, Tensor | dict) else as_tensor("inputs", item, dtype=like.dtype, device=like.device)

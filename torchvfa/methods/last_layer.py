@@ -45,12 +45,12 @@ def refit_last_layer(
         data: Transitions, or a re-iterable of them. Maxima keep to their action masks.
         method: ``"fitted_q"`` regresses on r + γ·max Q′. ``"lstd"`` finds the greedy policy's fixed point.
         lam: λ, for ``"lstd"``. Traces follow the transitions in order, as far as each starts where the last ended.
-        prior: The pull toward the present weights: a ridge, as a share of the features' mean square.
-        shared: How many times more freely the actions' weights may change together than apart. Above zero, the
-            values of rarely taken actions follow the others'.
-        sweeps: How many times to renew the regression's targets, or the greedy policy, and solve again.
-        max_features: If given, only so many of the layer's inputs keep a weight. The rest are folded into them, and
-            pruned if they are the units of an `AdaptiveRBF` that nothing else reads.
+        prior: A ridge penalty on the change in the weights, as a fraction of the features' mean square.
+        shared: The prior variance of a change common to all actions' weights, relative to that of a change in one
+            action's. Above zero, the values of rarely taken actions follow the others'.
+        sweeps: The number of iterations of fitted Q iteration, or of policy iteration for ``"lstd"``.
+        max_features: If given, only so many of the layer's inputs keep a weight, chosen by backward elimination.
+            The rest are pruned if they are the units of an `AdaptiveRBF` that nothing else reads.
         target: A target network, or its tensors by name. It becomes a copy of the refitted network.
         process_group: In a distributed run, the ranks that pool their data and share the result. By default all.
 
@@ -119,7 +119,7 @@ class _LastLayer:
             self._linear.bias.copy_(weights[-1])
 
     def thin(self, weights: Tensor, table: FeatureTable, limit: int) -> Tensor:
-        """Keep ``limit`` columns, and return the weights with the others folded in."""
+        """Keep ``limit`` columns, and return their weights, refitted to make up for the other columns."""
         size, gram = len(self.columns), weights.new_zeros(len(weights), len(weights))
         for chunk in table:
             gram.addmm_(chunk.phi.mT, chunk.phi)
@@ -201,7 +201,7 @@ class _Solver:
         return float((totals[0] / totals[1]).sqrt())
 
     def _bounds(self, table: FeatureTable, start: Tensor) -> Bounds:
-        """The range that the rewards, or the present network, allow. Repeated regressions could diverge beyond it."""
+        """Bounds on the targets, from the rewards and the present values. Without them fitted Q can diverge."""
         ranges = [Bounds(0, 0)]  # a sample need not show that episodes end
         for chunk in table:
             mask = chunk.data.next_legal if _n_actions(start) else None

@@ -96,7 +96,7 @@ class Gaussians:
 
 
 def is_tiny(x: Tensor, centers: Tensor) -> bool:
-    """Whether these are so few float32 numbers that the count of calls to torch is all that matters."""
+    """Whether these float32 tensors are so small that the overhead of each torch call dominates the time."""
     if torch.compiler.is_compiling() or x.shape[0] * centers.numel() > _SMALL:
         return False
     return x.dtype == centers.dtype == torch.float32

@@ -31,7 +31,7 @@ class RBF(Serializable, nn.Module):
         self.periods = check_periods(periods, self.in_features)
         self.normalize = normalize
         self.centers = nn.Parameter(centers.detach().clone())
-        # Inverses keep an ignored coordinate finite, as optimisers and target networks need it to be.
+        # An ignored coordinate has an infinite width. Optimisers and target networks need finite parameters.
         self.inverse_widths = nn.Parameter(_inverse_widths(widths, centers))
 
     @property
@@ -76,9 +76,10 @@ class RBF(Serializable, nn.Module):
 
 
 class AdaptiveRBF(RBF):
-    """``(..., d) -> (..., capacity)``: an RBF layer that gains and loses units in place, and is zero in free slots.
+    """``(..., d) -> (..., capacity)``: an RBF layer whose units can be added and removed in place.
 
-    Its tensors never change shape, so optimisers, checkpoints and the next layer stay valid. It starts empty.
+    Each of its ``capacity`` outputs is a slot, which holds one unit (a Gaussian) or is free and outputs zero. Its
+    tensors never change shape, so optimisers, checkpoints and the next layer stay valid. It starts empty.
 
     Args:
         in_features: d.

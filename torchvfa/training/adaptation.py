@@ -29,7 +29,7 @@ class AdaptLayer(Callback):
         network: The name of the submodule that holds the `AdaptiveRBF`. By default the whole module.
         target: The name of its target network.
         every: Optimiser steps between adaptations.
-        samples: About how many of the latest rows each looks at.
+        samples: About how many of the latest training samples each adaptation uses.
         options: As for `Adapter`.
     """
 
