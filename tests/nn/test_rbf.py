@@ -94,8 +94,7 @@ def test_float32_is_exact_far_from_the_origin_and_between_distant_clusters(place
     logarithms = exponents(x, layer.centers, 1 / layer.inverse_widths.double())
     expected, upstream = logarithms.softmax(1) if normalize else logarithms.exp(), torch.randn(n, 12)
     assert expected.amax(1).median() > 0.1
-    float32_product = len(places) == 1 and n == 3000 and not normalize
-    assert_close(layer(x), expected.float(), rtol=0, atol=1e-6 if float32_product else 3e-7)
+    assert_close(layer(x), expected.float(), rtol=0, atol=3e-7)
     found, wanted = (torch.autograd.grad(output, x, upstream)[0] * width for output in (layer(x), expected))
     assert_close(found, wanted, rtol=0, atol=1e-5)
 
@@ -198,5 +197,5 @@ def test_large_float32_batches_keep_their_values_and_gradients(spread, outlier, 
     finally:
         torch.set_float32_matmul_precision("highest")
     exact = exponents(x, layer.centers, widths).exp()
-    assert_close(output, exact.float(), rtol=0, atol=2e-5)
+    assert_close(output, exact.float(), rtol=0, atol=3e-7)
     assert_close(gradients, torch.autograd.grad(exact, inputs, upstream.double()), rtol=0, atol=2e-4)

@@ -13,8 +13,6 @@ Periods = Sequence[float | None] | None
 
 _RATE = -0.5 / math.log(2)  # in base 2, because exp2 is about four times as fast as exp on a CPU
 _REMOTE = 2.0**22  # expanding a square whose terms are this large costs about 1e-9 of an activation
-_NEAR = 2.0**7  # and in float32, terms this large cost about 1e-5
-_LARGE = 2**15  # from this many activations, float32 saves more than checking for it costs
 _SMALL = 2**13  # up to this many differences, forming them is quicker than preparing the product
 
 
@@ -30,8 +28,8 @@ class Gaussians:
     """``k`` units exp(−½‖(x − c)·s‖²), prepared so that one matrix product evaluates them all.
 
     The product expands the square, which cancels badly away from the origin. So it runs in float64, about the
-    units' own mean, unless the result is float32 and every unit is within about ten widths of that mean. Units that
-    lie thousands of their widths from it are evaluated from differences instead, and so are tiny batches.
+    units' own mean. Units that lie thousands of their widths from that mean are evaluated from differences instead, and
+    so are tiny batches.
 
     Args:
         centers: c, ``(k, d)``.
@@ -50,37 +48,24 @@ class Gaussians:
 
     def __call__(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """The ``(n, k)`` activations at ``(n, d)`` points."""
-        if dtype != torch.float32 or not _float32_pays(x, self._centers):
-            return activate(self.exponents(x), dtype)
-        x = self._embed(x)
-        powers, expansion = self._powers(x)
-        if not _fits_float32(powers.detach(), expansion.coefficients.detach()):
-            return activate(self._from_powers(x, powers, expansion), dtype)
-        exponents = powers.float() @ expansion.coefficients.float()
-        exponents.detach().clamp_(-80, 0)  # unseen by autograd: too small to matter, too large to go subnormal
-        return exponents.exp2_()
+        return activate(self.exponents(x), dtype)
 
     def exponents(self, x: Tensor) -> Tensor:
         """The base-2 logarithms of the activations, in float64."""
-        x = self._embed(x)
-        if not torch.compiler.is_compiling() and len(x) * self._centers.numel() <= _SMALL:
+        x, compiling = self._embed(x), torch.compiler.is_compiling()
+        if not compiling and len(x) * self._centers.numel() <= _SMALL:
             return _from_differences(x, self._centers, self._rates)
-        return self._from_powers(x, *self._powers(x))
-
-    def _from_powers(self, x: Tensor, powers: Tensor, expansion: _Expansion) -> Tensor:
-        exponents, remote, compiling = powers @ expansion.coefficients, expansion.remote, torch.compiler.is_compiling()
+        if self._expansion is None:
+            self._expansion = _expand(self._centers, self._rates)
+        origin, coefficients, remote = self._expansion
+        offsets = x - origin
+        exponents = torch.cat([offsets * offsets, offsets, x.new_ones(x.shape[0], 1)], 1) @ coefficients
         if compiling or len(remote):
             step = x.shape[1] if compiling else 1  # a coordinate at a time saves memory, as a compiler does by itself
             parts = (tensor.split(step, 1) for tensor in (x, self._centers[remote], self._rates[remote]))
             exact = functools.reduce(torch.add, (_from_differences(*part) for part in zip(*parts, strict=True)))
             exponents = exponents.index_copy(1, remote, exact)
         return exponents
-
-    def _powers(self, x: Tensor) -> tuple[Tensor, _Expansion]:
-        if self._expansion is None:
-            self._expansion = _expand(self._centers, self._rates)
-        offsets = x - self._expansion.origin
-        return torch.cat([offsets * offsets, offsets, x.new_ones(x.shape[0], 1)], 1), self._expansion
 
     def _embed(self, x: Tensor) -> Tensor:
         x = x.double()
@@ -129,23 +114,6 @@ def _expand(centers: Tensor, rates: Tensor) -> _Expansion:
     if not torch.compiler.is_compiling():  # which cannot differentiate through a stride that depends on the data
         coefficients = coefficients.contiguous()  # makes the product that gives their gradient three times as fast
     return _Expansion(origin, coefficients, true_indices(constants < -_REMOTE))
-
-
-def _float32_pays(x: Tensor, centers: Tensor) -> bool:
-    """Whether a float32 product is worth checking for, and would run at its full precision."""
-    if torch.compiler.is_compiling() or len(x) * len(centers) < _LARGE or not x.is_cpu:
-        return False
-    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    return precision in ("none", "ieee") and not torch.is_autocast_enabled("cpu")
-
-
-def _fits_float32(powers: Tensor, coefficients: Tensor) -> bool:
-    """Whether their float32 product neither cancels badly nor comes near overflow."""
-    extremes = torch.stack([coefficients[-1].min(), coefficients.min(), powers.max()])
-    if is_batched(extremes):
-        return False
-    constant, coefficient, power = extremes.tolist()
-    return constant > -_NEAR and coefficient > -1e8 and power < 1e8
 
 
 def activate(exponents: Tensor, dtype: torch.dtype) -> Tensor:
