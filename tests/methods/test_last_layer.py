@@ -106,6 +106,26 @@ def test_the_sparse_refit_keeps_the_planted_units_and_prunes_the_rest(method):
     assert_close(network(data.state), values)
 
 
+class BesideInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = AdaptiveRBF(2, 16), nn.Linear(18, 1)
+
+    def forward(self, x):
+        return self.head(torch.cat([x, self.layer(x)], 1))
+
+
+def test_units_that_are_concatenated_with_other_features_are_pruned_too():
+    network, data = BesideInputs(), random_data(1000)
+    network.layer.grow(torch.cartesian_prod(torch.linspace(-2, 2, 4), torch.linspace(-2, 2, 3)), 0.8)
+    assert refit_last_layer(network, data, gamma=0)["basis/n_active"] == 2 + 12
+    values = (network.layer(data.state)[:, [0, 7]] @ torch.tensor([3.0, -2.0]) + data.state[:, 1]).detach()
+    data.reward = values.double()
+    refit_last_layer(network, data, gamma=0, prior=1e-9, max_features=3)
+    assert network.layer.slots.tolist() == [0, 7]
+    assert_close(network(data.state)[:, 0], values)
+
+
 @pytest.mark.parametrize("method", ["fitted_q", "lstd"])
 def test_it_gives_the_same_weights_on_another_device(method, device):
     here, data = nn.Sequential(AdaptiveRBF(2, 8), nn.Linear(8, 3)).double(), random_data()

@@ -95,12 +95,13 @@ class _LastLayer:
         self._linear = cast(nn.Linear, network.get_submodule(self.name))
         self._batches = Batches(data, self._prepare)
         self.columns = torch.arange(self._linear.in_features, device=self._linear.weight.device)
-        self._source: AdaptiveRBF | None = None
+        self._sources: dict[AdaptiveRBF, int] = {}  # the layers that nothing else reads, each with its first column
         for module in network.modules():
-            if not isinstance(module, AdaptiveRBF) or module.capacity != self._linear.in_features:
-                continue
-            if list(find_heads(network, module, sample)) == [self.name]:
-                self._source, self.columns = module, module.slots
+            if isinstance(module, AdaptiveRBF) and self.name in (heads := find_heads(network, module, sample)):
+                free = heads[self.name] + (~module.active).nonzero()
+                self.columns = self.columns[~torch.isin(self.columns, free)]
+                if len(heads) == 1:
+                    self._sources[module] = heads[self.name]
 
     def table(self) -> FeatureTable:
         return FeatureTable(self._features, self._batches, room=_ROOM)
@@ -128,8 +129,8 @@ class _LastLayer:
         removed, weights = eliminate(gram + jitter(gram).diag(), weights, at_least=size - limit, spared=is_bias)
         self._ranks.broadcast([removed])
         self.write(weights.masked_fill(removed[:, None], 0))
-        if self._source is not None:
-            self._source.prune(self.columns[removed[:size]])
+        for source, first in self._sources.items():
+            source.prune(source.slots[torch.isin(first + source.slots, self.columns[removed[:size]])])
         self.columns = self.columns[~removed[:size]]
         return weights[~removed]
 
