@@ -34,6 +34,7 @@ MODELS = {
     "DQN, encoder": lambda: build(DQN, "CartPole-v1", extractor={"encoder": nn.Linear(4, 3), "train_units": True}),
     "PPO": lambda: build(PPO, "Pendulum-v1"),
     "PPO, separate": lambda: build(PPO, "CartPole-v1", {"share_features_extractor": False, "net_arch": []}),
+    "PPO, skip": lambda: build(PPO, "CartPole-v1", {"net_arch": []}, {"skip": True}),
     "PPO, dict": lambda: build(PPO, with_dict_observations(), name="MultiInputPolicy"),
     "A2C, short rollouts": lambda: build(A2C, "Pendulum-v1", n_steps=5),
     "SAC": lambda: build(SAC, "Pendulum-v1"),

@@ -82,6 +82,17 @@ def test_with_a_callback_units_stay_on_the_raw_states_while_the_statistics_of_ve
     assert_close({name: part(seen) for name, part in extractors(model).items()}, before, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("task", MISDECLARED)
+def test_the_skip_connection_standardises_by_the_observations_in_the_target_and_after_loading_too(task):
+    env = Bandit(**MISDECLARED[task])
+    settings = {"batch_size": 128, "target_update_interval": 1, "learning_starts": 200}
+    model = build(DQN, env, extractor={"skip": True}, **settings).learn(400)
+    model.save(file := io.BytesIO())
+    for extractor in *extractors(model).values(), *extractors(DQN.load(file, device="cpu")).values():
+        scores = extractor(env.center + env.size * X)[:, -1:] / 0.3
+        assert_close(scores, 3**0.5 * X, rtol=0, atol=0.25)  # uniform on (−1, 1) has a variance of a third
+
+
 def test_units_follow_observations_that_move_on():
     env = Bandit(bound=np.inf)
     model = build(PPO, env, extractor={"capacity": 32, "units": 8}).learn(300)

@@ -1,4 +1,4 @@
-"""Where each Stable-Baselines3 algorithm keeps its networks, and which errors it trains them on."""
+"""Access to each Stable-Baselines3 algorithm's networks, TD errors and advantages."""
 
 from typing import Any
 
@@ -16,13 +16,13 @@ from torchvfa.sb3.observations import Unflatten
 
 
 def check_algorithm(model: Any, user: str) -> None:
-    """Raise unless this module knows the model's kind."""
+    """Raise unless the model's algorithm is supported."""
     if not isinstance(model, DQN | SAC | TD3 | OnPolicyAlgorithm):
         raise TypeError(f"{user} works with DQN, PPO, A2C, SAC, TD3 and DDPG, got {type(model).__name__}.")
 
 
 class _SharedActorCritic(nn.Module):
-    """A critic and an actor that share an extractor, as the one network that they then are."""
+    """A critic and an actor that share a feature extractor, joined into one module."""
 
     def __init__(self, critic: nn.Module, actor: nn.Module | None) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ def network_inputs(network: nn.Module, batch: Any) -> Any:
 
 
 def training_errors(model: Any, batch: Any) -> Tensor:
-    """The errors that the model trains on: a column for each action of a DQN, or for each critic."""
+    """The TD errors that the model trains on: a column for each action of a DQN, or for each critic."""
     discount = (1 - batch.dones) * (model.gamma if batch.discounts is None else batch.discounts)
     if isinstance(model, DQN):
         values, next_value = model.q_net(batch.observations), model.q_net_target(batch.next_observations).amax(1, True)
@@ -65,7 +65,7 @@ def training_errors(model: Any, batch: Any) -> Tensor:
 
 
 def next_actions(model: Any, observations: Any) -> tuple[Tensor, Tensor | float]:
-    """The actions from which SAC or TD3 bootstraps, and what their entropy adds to their values."""
+    """The next actions in the TD targets of SAC or TD3, and their entropy bonus."""
     if isinstance(model, SAC):
         action, log_probability = model.actor.action_log_prob(observations)
         temperature = model.ent_coef_tensor if model.log_ent_coef is None else model.log_ent_coef.exp()
@@ -82,7 +82,7 @@ class StateValue(nn.Module):
         self.policy, self.unflatten = policy, unflatten
 
     def forward(self, state: Tensor) -> Tensor:
-        if self.policy.share_features_extractor:  # running the actor too shows a sparse refit that it reads the units
+        if self.policy.share_features_extractor:  # run the actor too, so that a sparse refit does not prune its units
             return self.policy(self.unflatten(state), deterministic=True)[1]
         return self.policy.predict_values(self.unflatten(state))
 

@@ -21,10 +21,11 @@ from torchvfa.sb3.refits import refit_critics, refit_q_network, refit_state_valu
 
 
 class _Periodic(BaseCallback):
-    """Acts at the end of a rollout, once in ``every`` environment steps, if it has enough transitions to go on.
+    """Acts at the end of a rollout, once in ``every`` environment steps, if it has enough transitions.
 
-    Enough is half of what the model has learned from, up to ``samples``. A new model always has that. A loaded one
-    comes with an empty buffer, and fitting the first few episodes would undo all that it knows of other states.
+    It needs half as many transitions as the model has been trained on, up to ``samples``. A new model always has
+    those. A loaded model has an empty buffer, and a fit to its first few episodes would erase the values of all other
+    states.
     """
 
     model: Any
@@ -87,7 +88,7 @@ class _Periodic(BaseCallback):
         return max(min(int(experience.learned_from) // 2, experience.capacity), min(self._fewest, self.samples))
 
     def _gather(self) -> tuple[Any, Any]:
-        """A replayed batch or the rollouts' transitions, and the observations, which the extractors see first."""
+        """A batch from the replay buffer or the rollouts, and its observations. The first batch also places units."""
         experience = self._experience
         if isinstance(experience, Rollouts):
             batch = experience.transitions()
@@ -110,7 +111,7 @@ class AdaptCallback(_Periodic):
 
     Args:
         every: Environment steps between adaptations.
-        samples: The transitions that each looks at.
+        samples: The number of transitions that each adaptation uses.
         options: As for `Adapter`.
     """
 
@@ -161,12 +162,13 @@ class AdaptCallback(_Periodic):
 class RefitCallback(_Periodic):
     """Refits the last layer of a model's critic by least squares, whatever the layers before it.
 
-    DQN gets fitted Q iteration, and SAC and TD3 an evaluation of their actor, after which the target is a copy of the
-    critic. PPO and A2C get LSTD(λ) on their latest rollouts, and advantages from the result.
+    For DQN this is fitted Q iteration, and for SAC and TD3 policy evaluation of the actor. The target network then
+    becomes a copy of the critic. For PPO and A2C it is LSTD(λ) on the latest rollouts, and the advantages of the next
+    update are recomputed from the result.
 
     Args:
         every: Environment steps between refits.
-        samples: The transitions that each uses.
+        samples: The number of transitions that each refit uses.
         options: As for `refit_last_layer`, with defaults to suit the algorithm.
     """
 

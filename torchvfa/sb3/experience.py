@@ -23,16 +23,16 @@ class Replay:
 
     @property
     def capacity(self) -> int:
-        """The most transitions that it will ever offer."""
+        """The largest possible `count`."""
         buffer = self._model.replay_buffer
         room = buffer.buffer_size * buffer.n_envs
-        return min(
-            self._samples, room // 2 if isinstance(buffer, HerReplayBuffer) else room
-        )  # HER drops whole episodes
+        if isinstance(buffer, HerReplayBuffer):  # which drops whole episodes
+            room //= 2
+        return min(self._samples, room)
 
     @property
     def count(self) -> int:
-        """How many it offers now."""
+        """The number of transitions that `sample` would give now."""
         model, buffer = self._model, self._model.replay_buffer
         if model.num_timesteps <= model.learning_starts:
             return 0
@@ -42,7 +42,7 @@ class Replay:
 
     @property
     def learned_from(self) -> float:
-        """About how many transitions the model has been trained on in its life, of which a loaded one has none."""
+        """About how many transitions the model has been trained on, including those before it was saved and loaded."""
         model, updates = self._model, self._model._n_updates  # noqa: SLF001  (the one count that `learn` never resets)
         if model.gradient_steps < 0:
             return updates
@@ -59,7 +59,7 @@ class Replay:
 class Rollouts:
     """An on-policy model's latest ``samples`` transitions, or its whole last rollout if that is longer.
 
-    The model's own buffer will not do: it holds one rollout, which is five steps in A2C, and no successors.
+    The model's own buffer is not enough: it holds one rollout, which is five steps in A2C, and no next states.
 
     Attributes:
         unflatten: The map from the states of `transitions` to observations.
@@ -79,7 +79,7 @@ class Rollouts:
 
     @property
     def learned_from(self) -> float:
-        """About how many transitions the model has been trained on in its life."""
+        """About how many transitions the model has been trained on, including those before it was saved and loaded."""
         model, updates = self._model, self._model._n_updates  # noqa: SLF001  (the one count that `learn` never resets)
         return updates / getattr(model, "n_epochs", 1) * model.n_steps * model.n_envs
 
@@ -107,7 +107,7 @@ class Rollouts:
         return Transitions(**columns, episode=env).to(self._model.device)
 
     def rewrite(self, values: Tensor, advantages: Tensor) -> None:
-        """Put new values and advantages of `transitions` into the model's buffer, for the update that is to come."""
+        """Put new values and advantages of `transitions` into the model's buffer, for its next update."""
         buffer = self._model.rollout_buffer
         for column, new in (
             (buffer.values, values),

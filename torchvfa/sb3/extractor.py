@@ -20,33 +20,58 @@ from torchvfa.nn.gaussians import Gaussians
 from torchvfa.sb3.observations import Flatten, sample
 
 _SAMPLES = 1024  # of the space, or of the observations, from which units are placed
-_FIRST_REVIEW, _LONGEST_WAIT = 256, 32_768  # in observations; the wait doubles, as the data settle down
-_STRAYS = 0.05  # the share of observations that may lie outside a space which is to be believed
-_LOOSEST = 100  # and how many times wider than the observations it may be; early episodes do stay in a 30th
-_LOOSE = 16  # from this many times, the observations get units of their own beside the space's
-_MISSING = 0.25  # the share of a new cover that must be unmatched, since a few units on outliers always are
+_FIRST_REVIEW, _LONGEST_WAIT = 256, 32_768  # in observations; the interval between reviews doubles
+_STRAYS = 0.05  # if more than this fraction of the observations lie outside the declared space, it is ignored
+_LOOSEST = 100  # and also if it is this many times wider than they are; early episodes can stay within a 30th of it
+_LOOSE = 16  # if it is this many times wider, units are added on the observations
+_MISSING = 0.25  # units are added if over this fraction of a new cover is unmatched; a few on outliers always are
 _FELT = 0.01  # the activation from which a unit's weights may have learned something
+_SKIP_SPREAD = 0.3  # about that of a unit's activation, so that one learning rate suits both kinds of feature
+_SKIP_LIMIT = 5.0  # in standard deviations; a variable that has been constant so far would give huge features
 _RAW = 0.0, 1.0  # the mean and spread that leave observations as the space declares them
 
 _UNUSED: weakref.WeakSet["RBFExtractor"] = weakref.WeakSet()
 
 
+class _SkipConnection(nn.BatchNorm1d):
+    """Standardises its inputs by the mean and variance of all training batches so far, in training mode too.
+
+    Stable-Baselines3 copies the running statistics of a batch norm to the target network.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, eps=_LOOSEST**-2, momentum=None, affine=False)
+
+    def forward(self, points: Tensor) -> Tensor:
+        if self.training and torch.is_grad_enabled() and len(points) > 1:
+            super().forward(points.detach())
+        scores = (points - self.running_mean) * (self.running_var + self.eps).rsqrt()
+        return _SKIP_SPREAD * scores.clamp(-_SKIP_LIMIT, _SKIP_LIMIT)
+
+
 class RBFExtractor(BaseFeaturesExtractor):
-    """An `AdaptiveRBF` on the observations, which puts its units where they are. It needs no callback.
+    """A feature extractor of Gaussian units (an `AdaptiveRBF`) placed where the observations are. It needs no callback.
 
-    Its first units cover the observation space, and give way to new ones if the first observations contradict that
-    space. From then on it adds units wherever the training batches have none of their scale, unless an `AdaptCallback`
-    is in charge. Units change only in ``train()``, which Stable-Baselines3 calls before each run of gradient steps.
+    The first units cover the declared observation space. If the first observations lie outside that space, or in a tiny
+    part of it, the units are placed again on them. After that, unless an `AdaptCallback` manages the layer, periodic
+    reviews add units wherever the training batches are not covered. Units change only in ``train()``, which
+    Stable-Baselines3 calls before each run of gradient steps.
 
-    An extractor that loads another's state, while neither has been used, is that one's target and gets the same units.
+    Stable-Baselines3 builds a target network by loading the state of a new extractor into another new one. The second
+    then receives every change to the first one's units.
 
     Args:
         observation_space: Any space that Stable-Baselines3 supports.
-        capacity: The number of slots, and so of features.
+        capacity: The number of slots, each of which gives one feature.
         units: How many slots start with a unit. By default a quarter.
         encoder: A module to put before the layer. Each network gets its own copy.
         train_units: Whether gradients move centres and widths, which are in standard deviations of the inputs.
-        normalize: Whether the features sum to one.
+        normalize: Whether the units' activations sum to one.
+        skip: Whether to append the layer's inputs, standardised, to the features. A linear head can then represent
+            a trend across the whole state space, which local units learn only piece by piece.
 
     Attributes:
         fills_gaps: Whether it adds units by itself.
@@ -64,6 +89,7 @@ class RBFExtractor(BaseFeaturesExtractor):
         encoder: nn.Module | None = None,
         train_units: bool = False,
         normalize: bool = False,
+        skip: bool = False,
     ) -> None:
         super().__init__(observation_space, check_count("capacity", capacity))
         self.units = max(capacity // 4, 1) if units is None else check_count("units", units)
@@ -75,12 +101,14 @@ class RBFExtractor(BaseFeaturesExtractor):
         if points.ndim != 2:
             raise ValueError(f"encoder must give a vector for each observation, got shape {tuple(points.shape[1:])}.")
         self.layer = AdaptiveRBF(points.shape[1], capacity, normalize=normalize).requires_grad_(train_units)
+        self.skip = _SkipConnection(points.shape[1]) if skip else None
+        self._features_dim += points.shape[1] if skip else 0
         self.register_buffer("shift", None)
         self.register_buffer("scale", None)
         self.register_buffer("_spare", torch.ones(capacity, dtype=torch.bool), persistent=False)
         self._start_from(points, torch.default_generator)
         self.fills_gaps = True
-        self._declared: Tensor | None = torch.stack(points.aminmax(dim=0))  # until it has been put to the test
+        self._declared: Tensor | None = torch.stack(points.aminmax(dim=0))  # None once compared with observations
         self._normalization: tuple[Tensor | float, Tensor | float] | None = _RAW  # that the units assume, if known
         self._recent: list[Tensor] = []
         self._seen, self._wait = 0, _FIRST_REVIEW
@@ -93,12 +121,13 @@ class RBFExtractor(BaseFeaturesExtractor):
         points = self.encoder(observations)
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             self._watch(points)
-        return self.layer((points - self.shift) / self.scale)
+        points = (points - self.shift) / self.scale
+        return self.layer(points) if self.skip is None else torch.cat([self.layer(points), self.skip(points)], 1)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode. On the way into training, review the units if enough observations have passed."""
         if not self.fills_gaps:
-            self._spare.zero_()  # whoever is in charge may put a unit in any slot
+            self._spare.zero_()  # an AdaptCallback may put a unit in any slot
         if mode and self._seen >= self._wait:
             points = torch.cat(self._recent).to(self.shift)
             self._recent, self._seen, self._wait = [], 0, min(2 * self._wait, _LONGEST_WAIT)
@@ -108,7 +137,7 @@ class RBFExtractor(BaseFeaturesExtractor):
         return super().train(mode)
 
     def check_space(self, observations: Tensor | dict[str, Tensor]) -> None:
-        """Put the space to the test of these preprocessed observations, before a callback builds on the units."""
+        """Compare the declared space with these preprocessed observations, before a callback first uses the units."""
         if self._declared is not None and not self._is_target:
             self._test_space(run(self.encoder, observations))
 
@@ -137,7 +166,7 @@ class RBFExtractor(BaseFeaturesExtractor):
                 self._recent = [torch.cat(self._recent)[-_SAMPLES:]]
 
     def _test_space(self, points: Tensor) -> None:
-        """Start anew from the first ``points`` if they lie outside the declared range, or in a sliver of it."""
+        """Place all units again on the first ``points`` if those lie outside the declared range or in a tiny part."""
         if self._declared is None:
             return
         low, high = self._declared.to(check_finite("observations", points))
@@ -149,6 +178,8 @@ class RBFExtractor(BaseFeaturesExtractor):
         if strays.float().mean() > _STRAYS or slack > _LOOSEST:
             self.layer.prune(self.layer.slots)
             self._start_from(points, torch.Generator().manual_seed(0))
+            if self.skip is not None:
+                self.skip.reset_running_stats()
             self._update_targets(torch.ones_like(self._spare))
         elif slack > _LOOSE:
             self._fill_gaps(points)
@@ -177,15 +208,17 @@ class RBFExtractor(BaseFeaturesExtractor):
         self._update_targets(slots)
 
     def _update_targets(self, slots: Tensor) -> None:
-        """Stable-Baselines3's own update would come late, leave out the mask, and blend unrelated centres."""
+        """Copy ``slots`` to the targets now. Polyak averaging would skip the mask and blend unrelated centres."""
         for target in self._targets:
             if target._is_target:  # noqa: SLF001  (of this class)
                 target.shift, target.scale = self.shift.clone(), self.scale.clone()
+                if target.skip is not None and self.skip is not None:
+                    target.skip.load_state_dict(self.skip.state_dict())
                 for name, values in target.layer.state_dict().items():
                     values[slots] = getattr(self.layer, name).detach()[slots]
 
     def _before_loading(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        """Become the target of the unused extractor that ``state`` comes from. Else its units have been trained on."""
+        """If ``state`` comes from an unused extractor, become its target. Otherwise treat its units as trained."""
         shift = state.get(f"{prefix}shift")
         if shift is None:
             return

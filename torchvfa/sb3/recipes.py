@@ -1,9 +1,10 @@
-"""Settings with which each algorithm makes good use of the layer and the refit."""
+"""Hyperparameters and callbacks for each algorithm on an RBF layer."""
 
 from typing import Any, NamedTuple
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from torchvfa.inputs import check_choice, check_count
@@ -27,7 +28,7 @@ def recipe(
 
     Args:
         algorithm: DQN, PPO, A2C, SAC or TD3: the class, a subclass or the name.
-        steps: What ``learn`` will be given. DQN measures its exploration as a share of that.
+        steps: What ``learn`` will be given. DQN's exploration and PPO's learning rate decay over a fraction of that.
         n_envs: The number of environments, among which the steps between two updates are shared.
         encoder: A module to put before the layer, from observations to a few coordinates.
     """
@@ -38,9 +39,9 @@ def recipe(
     policy["features_extractor_class"] = RBFExtractor
     extractor = policy.setdefault("features_extractor_kwargs", {})
     if encoder is not None:
-        extractor["encoder"] = encoder
+        extractor |= {"encoder": encoder, "skip": True}  # which passes gradients to the encoder from any state
         if name == "DQN":  # only gradients train an encoder, so it needs more of them
-            arguments |= {"learning_rate": 1e-3, "gradient_steps": 4}
+            arguments |= {"learning_rate": 1e-3, "gradient_steps": 16}
     return Recipe(arguments, callbacks)
 
 
@@ -61,22 +62,22 @@ def _dqn(steps: int, n_envs: int) -> Recipe:
 
 
 def _ppo(steps: int, n_envs: int) -> Recipe:
-    """The policy is linear in the units, which bears large steps, and each short rollout gets a refitted critic."""
+    """A linear policy tolerates a large learning rate. The critic is refitted after each short rollout."""
     n_steps = max(256 // n_envs, 1)
     arguments = {
-        "policy_kwargs": {"net_arch": []},
-        "learning_rate": 0.02,
+        "policy_kwargs": {"net_arch": [], "features_extractor_kwargs": {"skip": True}},
+        "learning_rate": LinearSchedule(0.02, 0.002, min(20_000 / steps, 1)),
         "n_steps": n_steps,
         "batch_size": n_steps * n_envs,
         "n_epochs": 10,
-        "gae_lambda": 0.8,
+        "gae_lambda": 0.9,
         "max_grad_norm": 1e3,  # or the critic's gradient would scale down the actor's
     }
-    return Recipe(arguments, [AdaptCallback(every=1024), RefitCallback(every=n_steps * n_envs, samples=2048)])
+    return Recipe(arguments, [AdaptCallback(every=1024), RefitCallback(every=n_steps * n_envs, samples=4096)])
 
 
 def _a2c(steps: int, n_envs: int) -> Recipe:
-    """As for PPO, with one step for each rollout."""
+    """A linear policy and a refitted critic, as for PPO, with one gradient step for each rollout."""
     arguments = {
         "policy_kwargs": {"net_arch": []},
         "learning_rate": 0.01,
@@ -88,7 +89,7 @@ def _a2c(steps: int, n_envs: int) -> Recipe:
 
 
 def _sac(steps: int, n_envs: int) -> Recipe:
-    """A small hidden layer joins the action to the units, and one gradient step in four is enough."""
+    """A small hidden layer combines the action with the units. There is one gradient step for four transitions."""
     arguments = {
         "policy_kwargs": {"net_arch": [64], "features_extractor_kwargs": {"capacity": 128}},
         "learning_rate": 0.005,

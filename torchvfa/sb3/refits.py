@@ -1,4 +1,4 @@
-"""Each family of algorithms' critic, posed as a problem for `refit_last_layer`."""
+"""The calls of `refit_last_layer` for the critic of each Stable-Baselines3 algorithm."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ from torchvfa.sb3.algorithms import StateValue, advantages, next_actions
 from torchvfa.sb3.experience import Rollouts
 from torchvfa.sb3.observations import Flatten, Unflatten
 
-# Twenty sweeps carry a reward twenty steps back. The strong prior stops the maximum from feeding on noise, and sharing
-# keeps a rarely taken action from falling behind the others.
+# Twenty iterations propagate a reward twenty steps back. The strong prior limits maximisation bias, and sharing keeps
+# the value of a rarely taken action from lagging behind the others.
 _Q_OPTIONS: dict[str, Any] = {"sweeps": 20, "prior": 0.3, "shared": 100}
 # Evaluating one policy takes no maximum, so these priors are weak.
 _CRITIC_OPTIONS: dict[str, Any] = {"sweeps": 20, "prior": 0.01}
-_VALUE_OPTIONS: dict[str, Any] = {"method": "lstd", "prior": 0.03}
+_VALUE_OPTIONS: dict[str, Any] = {"method": "lstd", "prior": 0.01}
 
 
 def refit_q_network(model: Any, batch: Any, options: dict[str, Any]) -> Diagnostics:
@@ -33,7 +33,7 @@ def refit_q_network(model: Any, batch: Any, options: dict[str, Any]) -> Diagnost
 def shrink_initial_values(model: Any, batch: Any) -> None:
     """Scale an untrained DQN's values to rewards that are smaller than 1, as ``VecNormalize`` makes them.
 
-    A refit changes the differences between actions slowly, so random ones that dwarf the rewards would last for long.
+    A refit changes the gaps between action values slowly, so initial gaps far larger than the rewards would persist.
     """
     if 0 < (size := root_mean_square(batch.rewards)) < 1:
         for parameter in model.q_net.q_net[-1].parameters():
@@ -41,9 +41,9 @@ def shrink_initial_values(model: Any, batch: Any) -> None:
 
 
 def refit_critics(model: Any, batch: Any, options: dict[str, Any]) -> Diagnostics:
-    """Evaluate the actor of SAC or TD3 in each critic, as V on pairs of a state and an action. The targets follow.
+    """Evaluate the actor of SAC or TD3 in each critic, as V on state-action pairs, and copy it to the target.
 
-    The entropy bonus joins the reward, and so does the loss from taking the least of the critics instead of their mean.
+    The entropy bonus is added to the reward, and so is the difference between the critics' minimum and their mean.
     """
     flatten, unflatten = Flatten(), Unflatten(batch.observations)
     next_action, bonus = next_actions(model, batch.next_observations)
