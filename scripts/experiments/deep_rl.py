@@ -5,6 +5,7 @@ With no arguments this is the whole campaign, which takes hours.
 """
 
 import argparse
+import functools
 import io
 import json
 import math
@@ -28,7 +29,7 @@ from scripts.experiments import catch
 from scripts.experiments.zoo import zoo_model, zoo_settings
 from torchvfa.sb3 import AdaptCallback, RefitCallback, recipe
 
-EPISODES = 20
+EPISODES, FIRST_EPISODES = 20, 4
 
 
 class Task(NamedTuple):
@@ -52,7 +53,7 @@ TASKS = {
         Task(DQN, "Catch-v0", 0.9, 1000, 1),
         Task(PPO, "CartPole-v1", 475, 1024, 1, n_envs=8),
         Task(PPO, "Acrobot-v1", -100, 2048, n_envs=8),
-        Task(PPO, "LunarLander-v3", 200, 16_384, math.inf, n_envs=8),
+        Task(PPO, "LunarLander-v3", 200, 8192, math.inf, n_envs=8),
         Task(SAC, "Pendulum-v1", -200, 500),
         Task(SAC, "Reacher-v5", -5, 2000),
         Task(A2C, "CartPole-v1", 475, 1024, 1, n_envs=8),
@@ -65,45 +66,68 @@ ARMS = {
     "no_refit": "recipe without the refit",
     "no_layer": "recipe without the layer",
     "neither": "recipe with neither",
+    "linear": "recipe with the skip connection and a single unit",
     "fixed": "recipe with a full layer that no callback adapts",
     "normalized": "recipe under VecNormalize",
 }
 TUNED_AS = {A2C: PPO, TD3: SAC}  # these have no rival here, and take the other's step budget
 
 
-def mean_return(model: BaseAlgorithm, task: Task, give_up_below: float = -math.inf) -> float:
+@functools.cache
+def evaluation_envs(env_id: str) -> list[gym.Env]:
+    return [gym.make(env_id, disable_env_checker=True) for _ in range(EPISODES)]
+
+
+def mean_return(model: BaseAlgorithm, task: Task, episodes: int = EPISODES, give_up_below: float = -math.inf) -> float:
     """The mean return of greedy episodes from fixed starts, or −∞ as soon as it must fall short."""
-    envs = gym.make_vec(task.env_id, EPISODES, vectorization_mode="sync")
-    normalizer, limit = model.get_vec_normalize_env(), gym.spec(task.env_id).max_episode_steps
-    observation, _ = envs.reset(seed=10_000)
-    total, playing = np.zeros(EPISODES), np.ones(EPISODES, dtype=bool)
-    for steps_left in reversed(range(limit)):
-        action, _ = model.predict(
-            normalizer.normalize_obs(observation) if normalizer else observation, deterministic=True
+    envs, normalizer = evaluation_envs(task.env_id), model.get_vec_normalize_env()
+    playing = {env: env.reset(seed=10_000 + index)[0] for index, env in enumerate(envs[:episodes])}
+    total, steps_left = 0.0, gym.spec(task.env_id).max_episode_steps
+    while playing:
+        observations = np.stack(list(playing.values()))
+        actions, _ = model.predict(
+            normalizer.normalize_obs(observations) if normalizer else observations, deterministic=True
         )
-        observation, reward, terminated, truncated, _ = envs.step(action)
-        total += reward * playing
-        playing &= ~(terminated | truncated)
-        if not playing.any():
-            break
-        if total.mean() + task.top_reward * steps_left * playing.mean() < give_up_below:
+        for env, action in zip(list(playing), actions, strict=True):
+            playing[env], reward, terminated, truncated, _ = env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                del playing[env]
+        steps_left -= 1
+        if playing and total + task.top_reward * steps_left * len(playing) < give_up_below * episodes:
             return -math.inf
-    return float(total.mean())
+    return total / episodes
+
+
+def reaches_threshold(model: BaseAlgorithm, task: Task) -> bool:
+    """Where rewards have no bound by which to give up early, a few episodes must first earn half of the threshold."""
+    if task.top_reward == math.inf and mean_return(model, task, FIRST_EPISODES) < task.threshold / 2:
+        return False
+    return mean_return(model, task, give_up_below=task.threshold) >= task.threshold
 
 
 class StopAtThreshold(BaseCallback):
-    """Evaluates the greedy policy at intervals, and ends training once it reaches the task's threshold."""
+    """Evaluates the greedy policy at intervals, and ends training at the task's threshold or at a limit.
 
-    def __init__(self, task: Task) -> None:
+    Ending a run from a callback leaves the schedules of its full budget as they are.
+    """
+
+    def __init__(self, task: Task, max_steps: int, max_seconds: float) -> None:
         super().__init__()
-        self.task, self.solved, self.seconds = task, False, 0.0
+        self.task, self.max_steps, self.max_seconds = task, max_steps, max_seconds
+        self.solved, self._start = False, time.process_time()
+
+    @property
+    def seconds(self) -> float:
+        """The CPU time of training, without that of evaluation."""
+        return time.process_time() - self._start
 
     def _on_step(self) -> bool:
         if self.num_timesteps % self.task.every == 0:
             start = time.process_time()
-            self.solved = mean_return(self.model, self.task, self.task.threshold) >= self.task.threshold
-            self.seconds += time.process_time() - start
-        return not self.solved
+            self.solved = reaches_threshold(self.model, self.task)
+            self._start += time.process_time() - start
+        return not self.solved and self.num_timesteps < self.max_steps and self.seconds < self.max_seconds
 
 
 def rival(task: Task, seed: int) -> tuple[BaseAlgorithm, int]:
@@ -121,6 +145,16 @@ def plain_policy(task: Task) -> dict[str, Any]:
     return {"net_arch": [256, 256] if task.algorithm is DQN else [64, 64]}
 
 
+def applies(arm: str, task: Task) -> bool:
+    """A2C and TD3 have no tuned rival here, images are not normalised, and only PPO's recipe can do without units."""
+    exceptions = {
+        "rival": task.algorithm in TUNED_AS,
+        "normalized": task.env_id == "Catch-v0",
+        "linear": task.algorithm is not PPO,
+    }
+    return not exceptions.get(arm)
+
+
 def build(arm: str, task: Task, seed: int) -> tuple[BaseAlgorithm, list[BaseCallback], int]:
     """The model, its callbacks and its step budget."""
     model, budget = rival(task, seed)
@@ -131,9 +165,11 @@ def build(arm: str, task: Task, seed: int) -> tuple[BaseAlgorithm, list[BaseCall
     arguments, callbacks = recipe(task.algorithm, steps=budget, n_envs=task.n_envs, encoder=encoder)
     if arm in ("no_layer", "neither"):
         arguments["policy_kwargs"] = plain_policy(task)
+    if arm == "linear":
+        arguments["policy_kwargs"]["features_extractor_kwargs"] |= {"capacity": 1}
     if arm == "fixed":
         arguments["policy_kwargs"]["features_extractor_kwargs"] |= {"capacity": 256, "units": 256}
-    if arm in ("no_layer", "neither", "fixed"):
+    if arm in ("no_layer", "neither", "fixed", "linear"):
         callbacks = [callback for callback in callbacks if not isinstance(callback, AdaptCallback)]
     if arm in ("no_refit", "neither"):
         callbacks = [callback for callback in callbacks if not isinstance(callback, RefitCallback)]
@@ -160,12 +196,14 @@ def run(arm: str, name: str, seed: int, options: argparse.Namespace) -> dict[str
     limit, resume = min(budget, options.max_steps), options.resume if arm == "recipe" else []
     if path.exists():
         result = json.loads(path.read_text())
-        if (result["solved"] or result["steps"] >= limit) and (not resume or "resumed" in result):
+        ended = result["solved"] or result["steps"] >= limit or result["seconds"] >= options.max_seconds
+        if ended and (not resume or "resumed" in result):
             return result
-    judge, start = StopAtThreshold(task), time.process_time()
-    model.learn(budget, callback=[*callbacks, judge, StopAfter(limit)])
-    result = {"steps": model.num_timesteps, "solved": judge.solved}
-    result["seconds"] = time.process_time() - start - judge.seconds
+    stop = StopAtThreshold(task, limit, options.max_seconds)
+    model.learn(budget, callback=[*callbacks, stop])
+    result = {"steps": model.num_timesteps, "solved": stop.solved, "seconds": stop.seconds}
+    if not stop.solved:
+        result["return"] = mean_return(model, task)
     if resume:
         result["resumed"] = returns_after_loading(model, task, resume)
     path.with_suffix(".part").write_text(json.dumps(result))
@@ -173,28 +211,22 @@ def run(arm: str, name: str, seed: int, options: argparse.Namespace) -> dict[str
     return result
 
 
-class StopAfter(BaseCallback):
-    """Ends a run early without shortening its schedules."""
-
-    def __init__(self, steps: int) -> None:
-        super().__init__()
-        self.steps = steps
-
-    def _on_step(self) -> bool:
-        return self.num_timesteps < self.steps
+def by_seed(results: list[dict[str, Any]]) -> str:
+    """Each run's steps in thousands, and the last return of those that fell short."""
+    notes = ["" if result["solved"] else f"* ({result['return']:.3g})" for result in results]
+    return ", ".join(f"{result['steps'] / 1000:.3g}{note}" for result, note in zip(results, notes, strict=True))
 
 
 def rows(options: argparse.Namespace) -> Iterator[list[object]]:
     for name in options.tasks:
         for arm in options.arms:
             task = TASKS[name]
-            if (arm == "rival" and task.algorithm in TUNED_AS) or (arm == "normalized" and task.env_id == "Catch-v0"):
+            if not applies(arm, task):
                 continue
             results = [run(arm, name, seed, options) for seed in options.seeds]
-            each = ", ".join(f"{result['steps'] / 1000:.3g}{'' if result['solved'] else '*'}" for result in results)
             steps, seconds = (statistics.median(result[key] for result in results) for key in ("steps", "seconds"))
             resumed = (" → ".join(f"{value:.0f}" for value in result.get("resumed", ())) for result in results)
-            yield [name, ARMS[arm], each, f"{steps:,.0f}", seconds, "; ".join(filter(None, resumed))]
+            yield [name, ARMS[arm], by_seed(results), f"{steps:,.0f}", seconds, "; ".join(filter(None, resumed))]
 
 
 if __name__ == "__main__":
@@ -203,6 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--max_steps", type=int, default=10**9, help="give up before the Zoo's budget is spent")
+    parser.add_argument("--max_seconds", type=float, default=math.inf, help="give up after this much CPU time")
     parser.add_argument("--resume", nargs="+", type=int, default=[], help="load the recipe's model and train it on")
     parser.add_argument("--folder", type=Path, default=Path("logs/deep_rl"))
     options = parser.parse_args()
@@ -211,7 +244,7 @@ if __name__ == "__main__":
     header = [
         "task",
         "network",
-        "thousands of steps by seed (* not reached)",
+        "thousands of steps by seed (* not reached, with the last return)",
         "median",
         "median CPU s",
         "after loading",
