@@ -126,7 +126,8 @@ class ActionSpace:
         """One state's mask as ``(n,)`` booleans.
 
         The given mask may have an entry for each action. For a grid it may instead have one for each value of each
-        dimension, either in one array (sb3-contrib's convention) or in a tuple of arrays (Gymnasium's).
+        dimension, either in one array (sb3-contrib's convention) or in a tuple of arrays (Gymnasium's). Where both
+        have the same length, as for two binary dimensions, a MultiDiscrete or MultiBinary mask is read per dimension.
         """
         if self.n is None:
             raise ValueError("action_mask needs numbered actions, and these are continuous. Set grid_points.")
