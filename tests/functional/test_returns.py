@@ -11,6 +11,7 @@ from torchvfa.functional import (
     retrace,
     td_errors,
     tree_backup,
+    undo_advantage_learning,
     watkins_q_lambda,
 )
 
@@ -72,3 +73,11 @@ def test_advantage_learning_widens_the_gaps_and_keeps_the_value():
     for _ in range(200):
         q = advantage_learning(reward, q.expand(2, 2), action=torch.arange(2), gap=0.8)
     assert_close(q, torch.tensor([3.0, 3 - 2 * 5]))
+
+
+def test_a_limit_on_the_widening_spares_small_gaps_and_can_be_undone():
+    reward, q = torch.tensor([3.0, 2.9, 1.0]), torch.zeros(3)
+    for _ in range(200):
+        q = advantage_learning(reward, q.expand(3, 3), action=torch.arange(3), gap=0.8, limit=1.0)
+    assert_close(q, torch.tensor([3.0, 3 - 0.1 * 5, 1.0 - 1.0]))
+    assert_close(undo_advantage_learning(q, q.max(), gap=0.8, limit=1.0), reward)

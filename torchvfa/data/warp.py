@@ -73,6 +73,14 @@ class Warp(FittedModule):
         offsets = self._offsets(centers)
         return torch.where(self.knee > 0, self.origin + self.knee * offsets.sinh(), centers), widths * offsets.cosh()
 
+    def straighten(self, coordinates: Tensor, centers: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+        """Stop warping the ``(d,)`` flagged coordinates, and return the centres and widths that units then have."""
+        plain_centers, plain_widths = self.unwarp_units(centers, widths)
+        self.knee = self.knee * ~coordinates
+        if not self.knee.any():
+            self.origin, self.knee = self.origin.new_empty(0), self.knee.new_empty(0)
+        return plain_centers.where(coordinates, centers), plain_widths.where(coordinates, widths)
+
     def _make_room(self, state: dict[str, Any], prefix: str) -> None:
         for name in ("origin", "knee"):  # a state_dict without these keys means no warp
             state.setdefault(prefix + name, self.knee.new_empty(0))

@@ -10,6 +10,7 @@ from torchvfa.functional.returns import (
     retrace,
     td_errors,
     tree_backup,
+    undo_advantage_learning,
     watkins_q_lambda,
 )
 
@@ -30,5 +31,6 @@ __all__ = [
     "taken",
     "td_errors",
     "tree_backup",
+    "undo_advantage_learning",
     "watkins_q_lambda",
 ]

@@ -5,6 +5,8 @@ zero where the next one does not continue its trajectory. ``next_q`` and ``next_
 values and the target policy at each successor. ``bounds`` clips the successors' values.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -92,16 +94,28 @@ def retrace(
 
 
 def advantage_learning(
-    targets: Tensor, q: Tensor, *, action: Tensor, gap: float, mask: Tensor | None = None, bounds: Bounds | None = None
+    targets: Tensor,
+    q: Tensor,
+    *,
+    action: Tensor,
+    gap: float,
+    limit: float = math.inf,
+    mask: Tensor | None = None,
+    bounds: Bounds | None = None,
 ) -> Tensor:
-    """``(n,)`` targets minus ``gap`` times V(sₜ) − Q(sₜ, aₜ), from ``(n, n_actions)`` values ``q`` at the states.
+    """``(n,)`` targets minus min(gap·(V(sₜ) − Q(sₜ, aₜ)), limit), from ``(n, n_actions)`` values at the states.
 
-    The fixed point keeps V and the greedy policy, and widens the action gaps by a factor of 1/(1 − gap), so that
-    approximation errors change fewer greedy actions (Bellemare et al., 2016).
+    The fixed point has the same V and greedy policy. Its action gaps are 1/(1 − gap) times as wide, so that errors
+    change the greedy action less often (Bellemare et al., 2016), but wider by no more than ``limit``.
     """
     value = state_values(q, mask=mask)
-    value = value if bounds is None else value.clamp(*bounds)  # or an overrated action and its rival drift apart
-    return targets - gap * (value - taken(q, action)).clamp_min(0)
+    value = value if bounds is None else value.clamp(*bounds)  # or an overestimated action and its rival drift apart
+    return targets - (gap * (value - taken(q, action))).clamp(0, limit)
+
+
+def undo_advantage_learning(q: Tensor, value: Tensor, *, gap: float, limit: Tensor | float = math.inf) -> Tensor:
+    """The ordinary action values behind ``q`` from `advantage_learning`, given the state values, which broadcast."""
+    return q + (gap * (value - q)).clamp_max(limit)
 
 
 def discounted_sums(values: Tensor, carry: Tensor) -> Tensor:

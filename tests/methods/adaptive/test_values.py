@@ -64,3 +64,16 @@ def test_an_action_that_the_data_never_take_is_never_preferred():
     assert 0 not in agent.policy(torch.linspace(-50, 50, 1001)[:, None])
     assert agent.act([0.5]) == 1
     assert agent([0.5]).max() == pytest.approx(-10, rel=0.02)
+
+
+def test_a_variable_that_only_starts_out_crowded_is_not_warped_for_good():
+    data, agent = uniform_play(lambda x, a: (2 * a - 1) * np.sin(9 * x), [0, 1], 3000, ending=1), AdaptiveQ()
+    data.state[:200] = (-12 * data.state[:200]).exp()
+    data.reward[:200] = (2 * data.action[:200] - 1) * (9 * data.state[:200, 0]).sin()
+    agent.update(data[:200])
+    assert agent.input_warp.bends
+    assert agent.act(np.array([0.2])) == agent.policy(torch.tensor([[0.2]]).double())
+    agent.update(data[200:])
+    assert not agent.input_warp.bends
+    grid = torch.linspace(0, 1, 200)[:, None]
+    assert (agent(grid)[:, 1] - (9 * grid[:, 0]).sin()).abs().mean() < 0.05

@@ -1,5 +1,6 @@
 """Where `NetworkQ` spends its accuracy: where its policy lives, and where rewards are precise enough to repay it."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +16,8 @@ _LOST = 8.0  # spans. A state this far below is on a detour that leads nowhere
 _USUAL_NOISE = 3.0  # typical TD errors. A reward whose noise is this large counts about half
 _LOG_BIAS = 1.3  # makes up for a mean logarithm's falling short of the logarithm of the mean
 _LEAST_PRECISION = 0.01  # so that a reward that only looks noisy, for want of units, can still earn some
+_LARGE_GAP = 2.0  # upper quartiles of the gaps. Clipping usual ones would put kinks into smooth action values
+_SAFE_GAP = 6.0  # RMS TD errors, by which hardly any error changes the greedy action
 
 
 class Focus(NamedTuple):
@@ -52,6 +55,18 @@ class Focus(NamedTuple):
         """How much an error in each of ``values`` counts: in full within the range, and relatively below it."""
         shortfall = (self.low - values).clamp_min(0) / (_REACH * self.span)
         return (1 + shortfall.square()).reciprocal().clamp_min(_LEAST_WEIGHT)
+
+
+def widening_limit(returns: Returns, q: Tensor, importance: Tensor) -> float:
+    """The most by which advantage learning should widen an action gap, given the present values ``q``.
+
+    A gap that is already large, both among the others and beside the TD errors, needs no more protection. Widening it
+    in full makes a bad action's value so steep that it takes the units, and pulls the best action's value down.
+    """
+    gaps = returns.values(q)[: returns.n] - returns.chosen(q)
+    usual = returns.gap * _quantile(gaps[gaps > 0], 0.75) if (gaps > 0).any() else 0.0
+    error = math.sqrt(returns.errors(q).square() @ importance / importance.sum())
+    return max(_LARGE_GAP * usual, _SAFE_GAP * error)
 
 
 def fit_reward_noise(regression: Regression, returns: Returns, usual: float) -> Tensor:

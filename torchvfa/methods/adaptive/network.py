@@ -1,5 +1,6 @@
 """The Gaussian network that the self-building methods grow and prune."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from torchvfa.caching import Cache
 from torchvfa.data import Spaces
 from torchvfa.data.warp import Warp
+from torchvfa.functional import undo_advantage_learning
 from torchvfa.functional.actions import fill_untried, greedy_action, state_values
 from torchvfa.inputs import check_count
 from torchvfa.methods.adaptive.snapshot import Snapshot
@@ -26,6 +28,7 @@ class GaussianNetwork(Method, abstract=True):
         weights: ``(capacity, outputs)``, zero in free slots. V has one output.
         value_weights: ``(capacity,)``, for V, if training widened the gaps between actions on masked data. Narrowing
             them again needs V, which the outputs alone do not give without a mask. Otherwise it is empty.
+        widening_limit: ``(1,)``, the most by which advantage learning has widened an action gap. Empty if unlimited.
         tried: ``(n_actions,)``, which actions the data take, if some are never taken. Those are never preferred.
         input_warp: Applied to states before the units see them. It is the identity unless a subclass sets it.
     """
@@ -33,6 +36,7 @@ class GaussianNetwork(Method, abstract=True):
     layer: AdaptiveRBF
     weights: Tensor
     value_weights: Tensor
+    widening_limit: Tensor
     tried: Tensor
 
     def __init__(
@@ -43,7 +47,7 @@ class GaussianNetwork(Method, abstract=True):
         self.periods = check_periods(periods)
         self._widening = 0.0  # the outputs' gaps between actions are 1/(1 − this) times those of Q
         self._snapshots: Cache[Snapshot] = Cache()
-        self.register_fitted("weights", "value_weights")
+        self.register_fitted("weights", "value_weights", "widening_limit")
         self.register_fitted("tried", dtype=torch.bool)
         self.input_warp = Warp()
 
@@ -88,7 +92,7 @@ class GaussianNetwork(Method, abstract=True):
     def _reset(self) -> None:
         self.layer.prune(self.layer.slots)
         self.value_weights = self.value_weights.new_empty(0)
-        self.tried = self.tried.new_empty(0)
+        self.widening_limit, self.tried = self.widening_limit.new_empty(0), self.tried.new_empty(0)
         self.input_warp = Warp().to(self.device)
         self._set_weights(self.layer.slots, self.layer.centers.new_zeros(0, self.n_actions or 1))
 
@@ -124,4 +128,5 @@ class GaussianNetwork(Method, abstract=True):
             value = network.features(state) @ self.value_weights[network.slots].double()
         else:
             value = state_values(outputs)
-        return outputs.lerp(value[:, None], self._widening)
+        limit = self.widening_limit if len(self.widening_limit) else math.inf
+        return undo_advantage_learning(outputs, value[:, None], gap=self._widening, limit=limit)

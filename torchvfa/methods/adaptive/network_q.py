@@ -13,7 +13,7 @@ from torchvfa.inputs import check_count, check_memory, check_number
 from torchvfa.linalg import root_mean_square
 from torchvfa.methods.adaptive.action_ridge import ActionPrior, next_firmness
 from torchvfa.methods.adaptive.explorer import Explorer
-from torchvfa.methods.adaptive.focus import Focus, fit_reward_noise, precisions
+from torchvfa.methods.adaptive.focus import Focus, fit_reward_noise, precisions, widening_limit
 from torchvfa.methods.adaptive.network import GaussianNetwork
 from torchvfa.methods.adaptive.novelty import novelty_returns
 from torchvfa.methods.adaptive.reshaping import GROWTH, Reshaping
@@ -147,7 +147,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
         self.replay_buffer.add(data, limit=self.memory, generator=self._generator())
         replayed = self._replayed()
         if self._prepare(replayed, policy):
-            return self._round(replayed, policy, recent=len(data), online=True)
+            return self._round(replayed, policy, recent=len(data), room=self._size_limit(), online=True)
         return self._search(replayed)
 
     def _remember(self, batches: Batches) -> None:
@@ -168,14 +168,15 @@ class NetworkQ(GaussianNetwork, abstract=True):
         if not self._prepare(data, policy):
             return {"value/bellman_error": 0.0, "value/change": 0.0, "basis/n_active": self.n_active, CONVERGED: 1.0}
         least, idle = math.inf, 0
+        room = self._size_limit() if self.n_active else 0
         for _ in range(max_rounds - 1):
-            report = self._round(data, policy, recent=len(data))
+            report, room = self._round(data, policy, recent=len(data), room=room), room + GROWTH
             error, change = report["value/bellman_error"], report["value/change"]
             helped = change > _MOVING or (change > _SETTLED and error < (1 - _PROGRESS) * least)
             least, idle = (error, 0) if helped else (least, idle + 1)
             if idle == _PATIENCE:
                 break
-        return self._round(data, policy, recent=len(data), last=True)
+        return self._round(data, policy, recent=len(data), room=room, last=True)
 
     def _counts_visits(self) -> bool:
         return len(self.replay_buffer) > 0 and self.explorer.counts(self.replay_buffer.read(self.bound_spaces))
@@ -194,26 +195,58 @@ class NetworkQ(GaussianNetwork, abstract=True):
         self._widening = self.gap if policy is None else 0.0
         if not self.n_active:
             self.input_warp = Warp.of(data.state)
+        elif self.input_warp.bends:
+            self._review_warp(data.state)
         if len(self.explorer.noise) or self.weights.any():
             return True
         endless, reward = self.gamma < 1 and not data.terminated.any(), data.reward
         self._offset = float(reward.mean()) / (1 - self.gamma if endless else 1)
         return bool((reward != reward[0]).any() or (reward[0] and not endless))
 
+    def _review_warp(self, state: Tensor) -> None:
+        """Stop warping the state variables that only looked crowded in the first transitions, as near a start state."""
+        needed = Warp.of(state)
+        unneeded = (self.input_warp.knee > 0) & (needed.knee == 0 if needed.bends else True)
+        if unneeded.any():
+            layer, slots = self.layer, self.layer.slots
+            centers, widths = self.input_warp.straighten(unneeded, layer.centers[slots], layer.widths[slots])
+            layer.centers[slots], layer.inverse_widths[slots] = centers, 1 / widths
+
+    def _trace_parameter(self, room: int) -> float:
+        """``lam``, lowered if pruning has kept the network below the ``room`` units that it could have by now.
+
+        Long traces trade bias from too few units for variance. A network that noise keeps small has little such bias.
+        """
+        room = min(room, self._size_limit())
+        return self.lam * self.n_active / room if 0 < self.n_active < room else self.lam
+
     def _round(
-        self, data: Transitions, policy: Policy | None, *, recent: int, online: bool = False, last: bool = False
+        self,
+        data: Transitions,
+        policy: Policy | None,
+        *,
+        recent: int,
+        room: int,
+        online: bool = False,
+        last: bool = False,
     ) -> Diagnostics:
         """Reshape the units and sweep. The policy's whereabouts are judged from the last ``recent`` transitions."""
-        returns = Returns(data, policy, gamma=self.gamma, lam=self.lam, gap=self._widening, offset=self._offset)
+        lam = self._trace_parameter(room)
+        returns = Returns(data, policy, gamma=self.gamma, lam=lam, gap=self._widening, offset=self._offset)
+        if len(self.widening_limit):
+            returns.limit = float(self.widening_limit) / returns.scale
         phi, slots = self._features(returns), self.layer.slots
         weights = self.weights[slots] / returns.scale
         before = outputs(phi, weights)
-        target = returns.targets(before)
-        importance = torch.ones_like(target)
+        importance = torch.ones_like(returns.reward)
         if weights.any():
             importance = Focus.of(returns, before, recent).weights(returns.chosen(before))
         if len(self.noise_weights):
             importance *= precisions(returns.chosen(outputs(phi, self.noise_weights[slots])))
+        if weights.any():
+            returns.limit = widening_limit(returns, before, importance)
+            self.widening_limit = self.widening_limit.new_tensor([returns.limit * returns.scale])
+        target = returns.targets(before)
         novelty = self.explorer.weights[slots] if len(self.explorer.weights) else torch.zeros_like(weights)
         novelty = outputs(phi, novelty)
         del phi

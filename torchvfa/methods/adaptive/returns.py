@@ -1,5 +1,8 @@
 """The regression targets of `NetworkQ`."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -14,6 +17,8 @@ from torchvfa.functional import (
     state_values,
     taken,
     tree_backup,
+    undo_advantage_learning,
+    watkins_q_lambda,
 )
 from torchvfa.functional.actions import narrow
 
@@ -35,6 +40,7 @@ class Returns:
         masked: Whether the data have action masks.
         reward, terminated: ``(n,)``. The first is scaled as the values are.
         endless: Whether the task is discounted and never terminates.
+        limit: As for `advantage_learning`, scaled as the values are. The caller may set it.
         terminal_value: The value of having terminated, or None if no transition does.
     """
 
@@ -43,6 +49,7 @@ class Returns:
     ) -> None:
         assert data.action is not None and data.spaces.n_actions is not None
         self.n, self.action, self.gap, self.offset = len(data), data.action, gap, offset
+        self.limit = math.inf
         continues = data.continues
         self.starts = ~continues.roll(1)
         self.states, self.successor = stack_states(data.state, data.next_state, continues, ~continues)
@@ -52,6 +59,7 @@ class Returns:
         if data.action_mask is not None and data.next_legal is not None:
             legal = stack_states(data.action_mask, data.next_legal, continues, ~continues)[0]
         self.masked, self._mask = legal is not None, self._usable(legal)
+        self._next_mask = None if self._mask is None else self._mask[self.successor]
         self._probs = None
         if policy is not None:
             self._probs = action_probabilities(policy, self.states, len(self.taken), legal).float()
@@ -85,32 +93,28 @@ class Returns:
 
         With traces that follow a fixed ``on_policy``, and not the policy of ``q``, they are continuous in ``q``.
         """
-        columns = {"reward": self.reward, "discount": self._discount}
-        if self._next_probs is not None:
+        columns: dict[str, Any] = {"reward": self.reward, "discount": self._discount}
+        if on_policy is None or self._next_probs is not None:
+            columns |= {"action": self.action, "trace": self._trace, "bounds": self._bounds}
             next_q = q.T.index_select(1, self.successor).T
-            return tree_backup(
-                next_q,
-                next_probs=self._next_probs,
-                action=self.action,
-                trace=self._trace,
-                bounds=self._bounds,
-                **columns,
-            )
-        value, chosen = self.values(q), self.chosen(q)
-        trace = self._trace * (chosen == value[: self.n] if on_policy is None else on_policy).roll(-1)
-        next_value = value[self.successor].clamp_(*self._bounds)
-        next_taken = next_value - (1 - self.gap) * (value[: self.n] - chosen).roll(-1)
-        returns = lambda_returns(next_value=next_value, next_taken=next_taken, trace=trace, **columns)
+            if self._next_probs is not None:
+                return tree_backup(next_q, next_probs=self._next_probs, **columns)
+            returns = watkins_q_lambda(next_q, next_mask=self._next_mask, **columns)
+        else:
+            value = self.values(q)
+            next_value = value[self.successor].clamp_(*self._bounds)
+            next_taken = next_value + (self._ordinary(q, value) - value[: self.n]).roll(-1)
+            trace = self._trace * on_policy.roll(-1)
+            returns = lambda_returns(next_value=next_value, next_taken=next_taken, trace=trace, **columns)
         mask = None if self._mask is None else self._mask[: self.n]
         return advantage_learning(
-            returns, q[: self.n], action=self.action, gap=self.gap, mask=mask, bounds=self._bounds
+            returns, q[: self.n], action=self.action, gap=self.gap, limit=self.limit, mask=mask, bounds=self._bounds
         )
 
     def errors(self, q: Tensor) -> Tensor:
-        """The ``(n,)`` one-step TD errors, with the gaps of ``q`` narrowed again."""
+        """The ``(n,)`` one-step TD errors of the ordinary action values behind ``q``."""
         value = self.values(q)
-        target = torch.addcmul(self.reward, self._discount, value[self.successor])
-        return target - self.chosen(q).lerp(value[: self.n], self.gap)
+        return torch.addcmul(self.reward, self._discount, value[self.successor]) - self._ordinary(q, value)
 
     def missing_level(self, q: Tensor, weight: Tensor) -> float:
         """The constant that ``q`` lacks, if the task never ends: with it, the TD errors have a weighted mean of zero.
@@ -131,6 +135,10 @@ class Returns:
     def values(self, q: Tensor) -> Tensor:
         """V at ``states``."""
         return state_values(q, probs=self._probs, mask=self._mask)
+
+    def _ordinary(self, q: Tensor, value: Tensor) -> Tensor:
+        """`chosen`, without the widening of advantage learning."""
+        return undo_advantage_learning(self.chosen(q), value[: self.n], gap=self.gap, limit=self.limit)
 
     def _usable(self, legal: Tensor | None) -> Tensor | None:
         """The actions that are legal and tried, or just legal in a state that has none such."""

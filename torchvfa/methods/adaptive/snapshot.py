@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchvfa.data.warp import Warp
@@ -17,7 +18,7 @@ class Snapshot:
         slots = layer.slots
         self.slots, self.gaussians, self.weights = slots, layer.gaussians(slots), weights[slots].double()
         self._warp = warp if warp is not None and warp.bends else None
-        self._is_plain = not layer.periods and weights.is_cpu and self._warp is None
+        self._is_plain = not layer.periods and weights.is_cpu
         self._shape = layer.centers.shape[1:]
         self._scales = layer.inverse_widths[slots].T.double().contiguous()
         self._offsets = -self._scales * layer.centers[slots].T
@@ -41,6 +42,8 @@ class Snapshot:
         usual = self._is_plain and state.shape == self._shape and state.dtype.char in "fdl"
         if not (usual and math.isfinite(sum(state.tolist()))):
             return None
+        if self._warp is not None:
+            state = self._warp(torch.tensor(state)).numpy()
         scales, offsets, rates, weights = self._arrays
         distances = scales * state[:, None]
         distances += offsets

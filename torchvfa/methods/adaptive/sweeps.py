@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -42,7 +43,10 @@ class Regression:
         self.importance, self.grams = importance, grams
         self._phi, self._action, self._prior = phi, action, prior
         self._taken = (importance * one_hot(action, len(grams)).T).contiguous()
-        self._ridge = ActionRidge(grams, prior)
+        # A unit's ridges scale with the mean weight of its transitions. Otherwise they swamp the low-weight ones.
+        unweighted = torch.linalg.vector_norm(phi[: len(action)], dim=0).double()
+        self._scale = (unweighted / grams.diagonal(0, 1, 2).sum(0).sqrt()).nan_to_num_(1, 1)
+        self._ridge = ActionRidge(grams * (self._scale[:, None] * self._scale), prior)
 
     def select(self, index: Tensor) -> "Regression":
         """The regression on the features at ``index``."""
@@ -52,7 +56,7 @@ class Regression:
     def fit(self, target: Tensor, *, bias: bool = True) -> Fit:
         """Away from the data the values are about the mean target, or zero without a ``bias``."""
         center = self._mean(target) if bias else 0.0
-        weights = self._ridge((self._taken * (target - center)) @ self._phi[: len(target)])
+        weights = self._solve((self._taken * (target - center)) @ self._phi[: len(target)])
         q = outputs(self._phi, weights)
         center = self._mean(target - taken(q[: len(target)], self._action)) if bias else 0.0
         return Fit(weights, center, q.add_(center))
@@ -63,7 +67,7 @@ class Regression:
         This is the transpose of a sweep. ``probs`` is the policy at every state, and ``successor`` indexes those.
         """
         arrivals = weight.new_zeros(len(self._phi)).index_add_(0, successor, weight)
-        ratios = outputs(self._phi[: len(weight)], self._ridge((probs.T * arrivals) @ self._phi))
+        ratios = outputs(self._phi[: len(weight)], self._solve((probs.T * arrivals) @ self._phi))
         return self.importance * taken(ratios, self._action)
 
     def hidden_share(self, errors: Tensor) -> float:
@@ -81,6 +85,9 @@ class Regression:
     def error(self, errors: Tensor) -> float:
         """The weighted root mean square of ``(n,)`` errors."""
         return math.sqrt(self._mean(errors.square()))
+
+    def _solve(self, moments: Tensor) -> Tensor:
+        return self._ridge(moments * self._scale) * self._scale[:, None]
 
     def _mean(self, values: Tensor) -> float:
         return float(values @ self.importance / self.importance.sum())
