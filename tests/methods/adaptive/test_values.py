@@ -73,7 +73,8 @@ def test_a_variable_that_only_starts_out_crowded_is_not_warped_for_good():
     agent.update(data[:200])
     assert agent.input_warp.bends
     assert agent.act(np.array([0.2])) == agent.policy(torch.tensor([[0.2]]).double())
-    agent.update(data[200:])
+    for start in range(200, 3000, 700):
+        agent.update(data[start : start + 700])
     assert not agent.input_warp.bends
     grid = torch.linspace(0, 1, 200)[:, None]
     assert (agent(grid)[:, 1] - (9 * grid[:, 0]).sin()).abs().mean() < 0.05

@@ -30,6 +30,7 @@ _PATIENCE, _PROGRESS = 3, 0.01  # a fit stops reshaping after so many rounds tha
 _SETTLED = 0.003  # the relative change of V in a round that replacing units alone brings about
 _MOVING = 0.1  # and the change above which values are still spreading, when the error may rise
 _PRIOR_ROWS = 2500  # transitions from which the prior over actions is judged, to a few percent
+_MOST_REPEATS = 5  # of the sweeps, so that short traces still carry values back from the end of a long episode
 MAX_COORDINATES = 4096
 
 
@@ -147,7 +148,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
         self.replay_buffer.add(data, limit=self.memory, generator=self._generator())
         replayed = self._replayed()
         if self._prepare(replayed, policy):
-            return self._round(replayed, policy, recent=len(data), room=self._size_limit(), online=True)
+            return self._round(replayed, policy, recent=len(data), online=True)
         return self._search(replayed)
 
     def _remember(self, batches: Batches) -> None:
@@ -168,15 +169,14 @@ class NetworkQ(GaussianNetwork, abstract=True):
         if not self._prepare(data, policy):
             return {"value/bellman_error": 0.0, "value/change": 0.0, "basis/n_active": self.n_active, CONVERGED: 1.0}
         least, idle = math.inf, 0
-        room = self._size_limit() if self.n_active else 0
         for _ in range(max_rounds - 1):
-            report, room = self._round(data, policy, recent=len(data), room=room), room + GROWTH
+            report = self._round(data, policy, recent=len(data))
             error, change = report["value/bellman_error"], report["value/change"]
             helped = change > _MOVING or (change > _SETTLED and error < (1 - _PROGRESS) * least)
             least, idle = (error, 0) if helped else (least, idle + 1)
             if idle == _PATIENCE:
                 break
-        return self._round(data, policy, recent=len(data), room=room, last=True)
+        return self._round(data, policy, recent=len(data), last=True)
 
     def _counts_visits(self) -> bool:
         return len(self.replay_buffer) > 0 and self.explorer.counts(self.replay_buffer.read(self.bound_spaces))
@@ -212,27 +212,17 @@ class NetworkQ(GaussianNetwork, abstract=True):
             centers, widths = self.input_warp.straighten(unneeded, layer.centers[slots], layer.widths[slots])
             layer.centers[slots], layer.inverse_widths[slots] = centers, 1 / widths
 
-    def _trace_parameter(self, room: int) -> float:
-        """``lam``, lowered if pruning has kept the network below the ``room`` units that it could have by now.
-
-        Long traces trade bias from too few units for variance. A network that noise keeps small has little such bias.
-        """
-        room = min(room, self._size_limit())
-        return self.lam * self.n_active / room if 0 < self.n_active < room else self.lam
+    def _fullness(self) -> float:
+        """The number of units, as a share of the size limit. Pruning keeps it low where the TD errors are noise."""
+        return min(self.n_active / self._size_limit(), 1) or 1
 
     def _round(
-        self,
-        data: Transitions,
-        policy: Policy | None,
-        *,
-        recent: int,
-        room: int,
-        online: bool = False,
-        last: bool = False,
+        self, data: Transitions, policy: Policy | None, *, recent: int, online: bool = False, last: bool = False
     ) -> Diagnostics:
         """Reshape the units and sweep. The policy's whereabouts are judged from the last ``recent`` transitions."""
-        lam = self._trace_parameter(room)
-        returns = Returns(data, policy, gamma=self.gamma, lam=lam, gap=self._widening, offset=self._offset)
+        # Long traces add variance to remove the bias from having too few units, of which a small network has little.
+        share = self._fullness() if online else 1
+        returns = Returns(data, policy, gamma=self.gamma, lam=share * self.lam, gap=self._widening, offset=self._offset)
         if len(self.widening_limit):
             returns.limit = float(self.widening_limit) / returns.scale
         phi, slots = self._features(returns), self.layer.slots
@@ -252,7 +242,8 @@ class NetworkQ(GaussianNetwork, abstract=True):
         del phi
 
         regression, report = self._reshape(returns, weights, before, target, importance)
-        fit = sweep(regression, returns, target, self.sweeps)
+        repeats = 1 if returns.endless else min(int(1 / share), _MOST_REPEATS)
+        fit = sweep(regression, returns, target, repeats * self.sweeps)
         if last:
             fit, end = converge(regression, returns, fit)
             report |= end.diagnostics
