@@ -116,5 +116,5 @@ def test_from_logs_it_takes_no_action_that_they_never_took():
 
 def test_an_image_is_refused():
     image, zeros = np.zeros((2, 96 * 96)), np.zeros(2)
-    with pytest.raises(ValueError, match="at most 4,096 coordinates, got 9,216"):
+    with pytest.raises(ValueError, match="at most 4,096 variables, got 9,216"):
         AdaptiveQ().fit(Transitions(state=image, action=zeros, reward=zeros, next_state=image, terminated=zeros))

@@ -1,4 +1,4 @@
-"""Regression of action values in which actions differ only as far as the data insist."""
+"""Ridge regression of action values, with a prior that the actions share most of their value."""
 
 from typing import Any, NamedTuple
 
@@ -8,10 +8,10 @@ from torch import Tensor
 from torchvfa.linalg import add_gram, cholesky_solver
 
 SHARED_RIDGE = 0.01  # in transitions at a unit's centre: just enough to tell overlapping units apart
-_TREND_SHARE = 0.125  # of the shrinkage: a trend is borne out by every action
+_TREND_SHARE = 0.125  # of the shrinkage: every action gives evidence about a trend
 _DEGREE = 3  # of the polynomial over ordered actions: a cubic has a best action, and unequal costs on its two sides
 _ORDERED = 6.0  # how many times more each term of that polynomial must explain than each of the other directions
-_MOST_ROUGH = 20.0  # the most by which a smooth look multiplies the shrinkage, so that a true kink can still show
+_MOST_ROUGH = 20.0  # the most by which smoothness multiplies the shrinkage, so that a true kink can still show
 _HIDDEN = 0.1  # the share of the TD errors that a prior may cause, for the sake of a steady policy
 _LEAST_FIRMNESS = 1e-3  # keeps the regression well conditioned
 _GRAM_ROWS = 1024  # their float64 copy stays in the cache
@@ -28,12 +28,12 @@ def action_grams(phi: Tensor, action: Tensor, n_actions: int, weight: Tensor | N
 
 
 class ActionPrior(NamedTuple):
-    """What actions have in common, beyond one shared value.
+    """A prior on how the actions' values differ from their common value.
 
     Attributes:
-        trends: ``(n_actions, m)``, the patterns uₐ along which they differ most.
-        trend_ridge, shrinkage: The ridges on those, and on each action's own difference, in transitions at a
-            unit's centre.
+        trends: ``(n_actions, m)``, the patterns uₐ along which they are expected to differ most.
+        trend_ridge, shrinkage: The ridges on those patterns, and on each action's own difference. A ridge of 1 is as
+            strong as one transition at a unit's centre.
     """
 
     trends: Tensor
@@ -42,9 +42,9 @@ class ActionPrior(NamedTuple):
 
     @classmethod
     def of(cls, q: Tensor, shrinkage: float, grid: Any = None) -> "ActionPrior":
-        """The prior that a sample of present ``(n, n_actions)`` values bears out.
+        """The prior that suits a sample of the present ``(n, n_actions)`` values.
 
-        Points of a ``grid`` share a linear trend. Actions whose values are smooth in their number share a polynomial.
+        Actions on a ``grid`` share a linear trend. Actions whose values are smooth in their index share a polynomial.
         """
         differences = (q - q.mean(1, keepdim=True)).double()
         signal, n_actions = float(differences.square().mean()), q.shape[1]
@@ -66,15 +66,15 @@ class ActionPrior(NamedTuple):
         return cls(polynomials / polynomials.abs().amax(0), _TREND_SHARE * shrinkage, rough * shrinkage)
 
     def scaled(self, factor: float) -> "ActionPrior":
-        """The same prior, ``factor`` times as firm."""
+        """The same prior, ``factor`` times as strong."""
         return ActionPrior(self.trends, factor * self.trend_ridge, factor * self.shrinkage)
 
 
 def next_firmness(firmness: float, hidden: float, *, steady: bool) -> float:
-    """How far to scale a prior in the next round, if at ``firmness`` it caused a share ``hidden`` of the TD errors.
+    """The prior's scale for the next round, if at scale ``firmness`` it caused a share ``hidden`` of the TD errors.
 
-    It loosens at most fourfold and tightens at most twofold, since the units need some rounds to follow.
-    A ``steady`` prior may cause twice the usual share.
+    The scale falls at most fourfold and rises at most twofold, since the units need some rounds to adapt. With
+    ``steady``, the prior may cause twice the usual share.
     """
     return min(max(firmness / min(max(hidden / (_HIDDEN * (1 + steady)), 0.5), 4), _LEAST_FIRMNESS), 1)
 

@@ -1,4 +1,4 @@
-"""How `NetworkQ` explores: random actions, close calls decided by chance, and trips to rarely visited states."""
+"""How `NetworkQ` explores: held random actions, a softmax policy, and trips to rarely visited states."""
 
 import math
 
@@ -12,28 +12,28 @@ from torchvfa.functional.actions import greedy_action, greedy_actions
 from torchvfa.methods.adaptive.snapshot import Snapshot
 from torchvfa.serialization import FittedModule
 
-_RANDOM_STEPS = 1000  # before these, a fit says little
+_RANDOM_STEPS = 1000  # fewer transitions give no useful policy
 _SHORTEST_ROUND = 500  # steps; a shorter round costs nearly as much to fit
-_LONGEST_HOLD, _SHORTEST_HOLD = 60, 4  # long holds find a far goal, and short ones spare a good policy
+_LONGEST_HOLD, _SHORTEST_HOLD = 60, 4  # long holds find a far goal, and short ones disturb a good policy less
 _LONG_HOLD_ROWS = 10_000  # from here on, holds shorten
 _EPSILON, _EPSILON_ROWS = 0.09, 5000  # ε at this much experience. It falls as the square root, as sampling error does
-_MOST_LOST = 0.02  # the share of the memory that detours may fill with states far worse than the policy's own
+_MOST_LOST = 0.02  # the share of the replay buffer that may fill with states far worse than the policy's own
 _TRIP_STEPS = 100  # twice the horizon of the search for novelty
 _TRIP_SHARE = 0.2  # of the steps. It falls as ε does
-_TEMPERATURE = 0.5  # in typical TD errors, of the softmax over the widened values
-_VISITS = 2  # for each action in each state so far, from which counting them is a guide
+_TEMPERATURE = 0.5  # in typical TD errors, of the softmax over the outputs of advantage learning
+_VISITS = 2  # for each state and action on average, from which visit counts are informative
 _MOST_COUNTED = 5000  # states. A table of more would take longer to solve than the network
 
 
 class Explorer(FittedModule):
-    """What an agent's exploration depends on.
+    """The state of an agent's exploration. A *trip* is a stretch of steps that heads for rarely visited states.
 
     Attributes:
         steps: How many transitions the agent has seen.
-        weights: ``(capacity, n_actions)`` on the agent's units: the values of reaching rarely visited states. Empty
-            while it makes no trips.
-        noise: The size of TD error below which chance decides between actions. Empty until rewards tell policies apart.
-        lost: For each remembered transition, whether it leads to a state far worse than those of the policy.
+        weights: ``(capacity, n_actions)`` on the agent's units: the action values that trips follow. Empty while it
+            makes no trips.
+        noise: The typical TD error, which sets the softmax's temperature. Empty until rewards tell policies apart.
+        lost: For each transition in the replay buffer, whether it leads to a state far worse than the policy's own.
     """
 
     steps: Tensor
@@ -49,12 +49,12 @@ class Explorer(FittedModule):
 
     @property
     def searching(self) -> bool:
-        """Whether it seeks nothing but novelty."""
+        """Whether all its steps are trips, because rewards do not yet tell policies apart."""
         return len(self.weights) > 0 and not len(self.noise)
 
     @property
     def strays(self) -> bool:
-        """Whether its detours have led too far."""
+        """Whether exploration has filled too much of the replay buffer with states far worse than the policy's own."""
         return int(self.lost.sum()) > _MOST_LOST * len(self.lost)
 
     def reset(self) -> None:
@@ -71,7 +71,7 @@ class Explorer(FittedModule):
         return few and data.is_tabular()
 
     def random_actions(self, rows: int) -> Exploration:
-        """All at first. Once rewards tell actions apart, they grow rarer and shorter as ``rows`` are stored."""
+        """The ε-greedy settings for a buffer of ``rows`` transitions. ε and the hold time fall as it fills."""
         if rows < _RANDOM_STEPS:
             return Exploration(1.0, max_hold=_LONGEST_HOLD)
         if self.searching:
@@ -84,7 +84,7 @@ class Explorer(FittedModule):
         return max(min(int(self.steps) // 10, memory // 4), _SHORTEST_ROUND)
 
     def policy(self, values: Snapshot, novelty: Snapshot | None, seed: int) -> "ExploringPolicy":
-        """What to follow for a round, given the networks of the agent's weights and of the explorer's."""
+        """The behaviour policy for one round, from the networks of the task's values and of the trips' values."""
         step, rng = int(self.steps), np.random.default_rng([seed, int(self.steps)])
         share = 1.0 if self.searching else _TRIP_SHARE * min(math.sqrt(_EPSILON_ROWS / step), 1)
         temperature = _TEMPERATURE * float(self.noise.sum())

@@ -1,4 +1,4 @@
-"""Where `NetworkQ` spends its accuracy: where its policy lives, and where rewards are precise enough to repay it."""
+"""The weights of `NetworkQ`'s regression: high where its policy goes, and where rewards have little noise."""
 
 import math
 from typing import NamedTuple
@@ -10,25 +10,25 @@ from torchvfa.methods.adaptive.returns import Returns
 from torchvfa.methods.adaptive.sweeps import Regression
 
 _NOISE_SPANS = 5.0  # a policy's values span at least this many typical TD errors
-_REACH = 2.0  # spans. A value this far below the policy's own counts half
+_REACH = 2.0  # spans. A value this far below the policy's own gets half the weight
 _LEAST_WEIGHT = 0.003  # enough for far states to learn the way back
-_LOST = 8.0  # spans. A state this far below is on a detour that leads nowhere
-_USUAL_NOISE = 3.0  # typical TD errors. A reward whose noise is this large counts about half
-_LOG_BIAS = 1.3  # makes up for a mean logarithm's falling short of the logarithm of the mean
-_LEAST_PRECISION = 0.01  # so that a reward that only looks noisy, for want of units, can still earn some
+_LOST = 8.0  # spans. Exploration that reaches states this far below has strayed
+_USUAL_NOISE = 3.0  # typical TD errors. A reward whose noise is this large gets about half the weight
+_LOG_BIAS = 1.3  # corrects for the mean of a logarithm being below the logarithm of the mean
+_LEAST_PRECISION = 0.01  # so that a region that looks noisy only for lack of units can still gain some
 _LARGE_GAP = 2.0  # upper quartiles of the gaps. Clipping usual ones would put kinks into smooth action values
 _SAFE_GAP = 6.0  # RMS TD errors, by which hardly any error changes the greedy action
 
 
 class Focus(NamedTuple):
-    """The range of the values that a policy meets on its way, in the units of a `Returns`.
+    """The range of the values that a policy meets, in the units of a `Returns`.
 
-    It runs from the worse of the policy's starts and its median state up to its best states, and includes the end of an
-    episode. States and actions that are worth far less matter only in that they must be known to be bad.
+    It runs from the lower of the policy's start states and its median state up to its best states, and includes the
+    terminal value. States and actions far below it need not be estimated precisely, only known to be bad.
 
     Attributes:
         low, span: The bottom of the range, and its length.
-        noise: The typical size of a TD error there.
+        noise: The median absolute TD error of the policy's transitions.
     """
 
     low: float
@@ -48,11 +48,11 @@ class Focus(NamedTuple):
 
     @property
     def floor(self) -> float:
-        """The value below which a state is lost."""
+        """The value below which exploration counts as having strayed too far."""
         return self.low - _LOST * self.span
 
     def weights(self, values: Tensor) -> Tensor:
-        """How much an error in each of ``values`` counts: in full within the range, and relatively below it."""
+        """The regression weight for each of ``values``: 1 in the range, and that of a relative error below it."""
         shortfall = (self.low - values).clamp_min(0) / (_REACH * self.span)
         return (1 + shortfall.square()).reciprocal().clamp_min(_LEAST_WEIGHT)
 
@@ -70,9 +70,9 @@ def widening_limit(returns: Returns, q: Tensor, importance: Tensor) -> float:
 
 
 def fit_reward_noise(regression: Regression, returns: Returns, usual: float) -> Tensor:
-    """The ``(k, n_actions)`` weights of how far, on a log scale, the rewards' noise exceeds a ``usual`` TD error.
+    """The ``(k, n_actions)`` weights that predict the log of the reward noise, relative to a ``usual`` TD error.
 
-    A final reward is never taken for noise, since it may be all that there is to learn from.
+    A terminal reward never counts as noise, since it may be the only signal.
     """
     reward = returns.reward.where(~returns.terminated, returns.reward.median())
     if (reward == reward[0]).all():

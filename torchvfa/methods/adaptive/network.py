@@ -1,4 +1,4 @@
-"""The Gaussian network that the self-building methods grow and prune."""
+"""The network of Gaussian units that `AdaptiveQ` and `EquiGradientTD` share."""
 
 import math
 from typing import Any
@@ -26,8 +26,8 @@ class GaussianNetwork(Method, abstract=True):
     Attributes:
         layer: The units. It exists once the spaces are known.
         weights: ``(capacity, outputs)``, zero in free slots. V has one output.
-        value_weights: ``(capacity,)``, for V, if training widened the gaps between actions on masked data. Narrowing
-            them again needs V, which the outputs alone do not give without a mask. Otherwise it is empty.
+        value_weights: ``(capacity,)``, the weights of V after advantage learning on masked data, and else empty.
+            Undoing that needs V, which is not the largest output where some actions are illegal.
         widening_limit: ``(1,)``, the most by which advantage learning has widened an action gap. Empty if unlimited.
         tried: ``(n_actions,)``, which actions the data take, if some are never taken. Those are never preferred.
         input_warp: Applied to states before the units see them. It is the identity unless a subclass sets it.
@@ -78,7 +78,7 @@ class GaussianNetwork(Method, abstract=True):
         self._widening = state["widening"]
 
     def choose(self, state: np.ndarray, mask: np.ndarray | None = None) -> int:
-        """The same choice as for a batch, in the fewest tensor operations."""
+        """The greedy action in one state, with as few tensor operations as possible."""
         values = self._snapshot().outputs_at(state) if self.n_actions and not self.tried.numel() else None
         if values is None:
             return super().choose(state, mask)
@@ -104,14 +104,14 @@ class GaussianNetwork(Method, abstract=True):
         return weights.new_zeros(self.capacity, *weights.shape[1:]).index_copy_(0, slots, weights)
 
     def _snapshot(self) -> Snapshot:
-        """The network as it is now, prepared again only after it has changed."""
+        """The network prepared for evaluation. It is cached until a parameter changes."""
         layer, weights = self.layer, self.weights
         sources = layer.centers, layer.inverse_widths, layer.active, weights, self.input_warp.knee
         return self._snapshots.get(sources, lambda: Snapshot(layer, weights, self.input_warp))
 
     @property
     def _value_scale(self) -> float:
-        """A size beside which `_values` must keep a difference from being rounded away."""
+        """The magnitude of anything that is later added to `_values`, so that untried actions still rank last."""
         return 0.0
 
     def _outputs(self, state: Tensor) -> Tensor:

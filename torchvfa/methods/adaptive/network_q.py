@@ -1,4 +1,4 @@
-"""Batch Q(λ) iteration on a Gaussian network that builds itself."""
+"""Batch Q(λ) iteration on a network of Gaussian units that grows and prunes itself."""
 
 import math
 from typing import Any
@@ -25,41 +25,43 @@ from torchvfa.methods.core.diagnostics import CONVERGED
 from torchvfa.methods.tabular import TabularQ
 
 _UNITS_PER_ROOT_ROW, _FEWEST_UNITS = 2.0, 50  # so that the data for each unit grow with the data
-_MAX_FIT_ROUNDS = 30  # by then a network has had its units replaced twice over
-_PATIENCE, _PROGRESS = 3, 0.01  # a fit stops reshaping after so many rounds that take less than this off its error
-_SETTLED = 0.003  # the relative change of V in a round that replacing units alone brings about
-_MOVING = 0.1  # and the change above which values are still spreading, when the error may rise
-_PRIOR_ROWS = 2500  # transitions from which the prior over actions is judged, to a few percent
+_MAX_FIT_ROUNDS = 30  # enough to replace every unit of a full network twice
+_PATIENCE, _PROGRESS = 3, 0.01  # a fit stops after so many rounds that lower its error by less than this share
+_SETTLED = 0.003  # the relative change of V in a round that comes from replacing units alone
+_MOVING = 0.1  # above this change, values are still propagating, and the error may rise
+_PRIOR_ROWS = 2500  # transitions from which the prior over actions is estimated, to a few percent
 _MOST_REPEATS = 5  # of the sweeps, so that short traces still carry values back from the end of a long episode
 MAX_COORDINATES = 4096
 
 
 class NetworkQ(GaussianNetwork, abstract=True):
-    """Batch Q iteration on a Gaussian network that sizes and shapes itself. Use it as `AdaptiveQ`.
+    """Batch Q(λ) iteration on a network of Gaussian units that grows and prunes itself. Use it as `AdaptiveQ`.
 
-    An update adds the new transitions to the replay buffer, then makes one round: it tunes the units by gradient steps,
-    adds the candidates that best explain the Bellman residual, removes the units that no longer pay, and runs
-    ``sweeps`` of least-squares Q(λ) iteration. ``fit`` repeats rounds while they help, and then sweeps until the
-    values converge. A transition counts for less where values lie far below the policy's own, or rewards are noisy.
+    `update` adds the new transitions to the replay buffer and makes one round: it tunes the units by gradient steps,
+    adds the candidates that best explain the Bellman residual, prunes the least useful units, and runs ``sweeps`` of
+    least-squares Q(λ) iteration. `fit` repeats rounds while they lower the error, then iterates until the values
+    converge. A transition gets less weight where values are far below the policy's own, or rewards are noisy.
 
-    Online, its `Explorer` also learns the way to rarely visited states, on the same units.
+    Online, it also learns a policy for reaching rarely visited states, on the same units. See `Explorer`.
 
     Args:
         gamma: The discount, in [0, 1].
-        lam: The trace parameter λ, in [0, 1].
-        gap: Training widens the gaps between actions by 1/(1 − gap). The values that it returns are not widened.
-        shrinkage: How strongly actions are pulled toward their common value, in samples. It falls while it
-            causes over a tenth of the TD errors.
-        sweeps: Q(λ) iterations in a round.
-        capacity: The most units. It also keeps to twice the square root of the number of transitions, or 50.
-        memory: The most transitions that it keeps. Beyond that it drops stretches of them at random.
-        cautious: Whether `AdaptiveQ`, on fixed data, leaves the logged behaviour only where those support that.
+        lam: The trace parameter λ, in [0, 1]. Online it is an upper limit, and falls while noise keeps the network
+            below its size limit.
+        gap: The coefficient of advantage learning, which widens action gaps by up to 1/(1 − gap). It affects only
+            training: ``agent(state)`` returns ordinary Q-values.
+        shrinkage: The ridge that pulls each action's value toward the actions' common value, in transitions. It is
+            lowered while it causes over a tenth of the TD errors' variance.
+        sweeps: Q(λ) iterations in a round. An episodic task gets more while λ is lowered.
+        capacity: The largest number of units. Up to that, the limit is 2√n for n transitions, and at least 50.
+        memory: The size of the replay buffer. When it is full, random trajectory segments are dropped.
+        cautious: Whether `AdaptiveQ.fit` departs from the logged policy only where the data support that.
         n_actions, seed: As for `Method`. ``n_actions`` is inferred by default.
     """
 
     controls = True
 
-    firmness: Tensor  # (1,): the share of ``shrinkage`` that is in force
+    firmness: Tensor  # (1,): the share of ``shrinkage`` in use
     noise_weights: Tensor  # on the units: how noisy each action's rewards are, from `fit_reward_noise`
 
     def __init__(
@@ -117,7 +119,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
     def bind(self, spaces: Spaces) -> None:
         if spaces.state_size > MAX_COORDINATES:
             raise ValueError(
-                f"AdaptiveQ takes states of at most {MAX_COORDINATES:,} coordinates, got {spaces.state_size:,}. "
+                f"AdaptiveQ takes states of at most {MAX_COORDINATES:,} variables, got {spaces.state_size:,}. "
                 "For images, put torchvfa.nn.AdaptiveRBF on top of an encoder."
             )
         super().bind(spaces)
@@ -152,7 +154,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
         return self._search(replayed)
 
     def _remember(self, batches: Batches) -> None:
-        """Start afresh, with an even share of each batch in the replay buffer."""
+        """Reset the agent, and fill the replay buffer with an equal share of each batch."""
         self._reset()
         self.explorer.steps += sum(map(len, batches))
         share = self.memory / int(self.explorer.steps)
@@ -164,7 +166,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
         return self.replay_buffer.read(self.bound_spaces)
 
     def _settle(self, policy: Policy | None, max_rounds: int = _MAX_FIT_ROUNDS) -> Diagnostics:
-        """Make rounds while they improve the network, and a last one that sweeps until the values converge."""
+        """Make rounds while they improve the network, then a last one that iterates until the values converge."""
         data = self._replayed()
         if not self._prepare(data, policy):
             return {"value/bellman_error": 0.0, "value/change": 0.0, "basis/n_active": self.n_active, CONVERGED: 1.0}
@@ -185,7 +187,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
         return min(self.capacity, max(int(_UNITS_PER_ROOT_ROW * math.sqrt(len(self.replay_buffer))), _FEWEST_UNITS))
 
     def _prepare(self, data: Transitions, policy: Policy | None) -> bool:
-        """Get ready for rounds on ``data``, and return whether their rewards leave anything to learn but a constant."""
+        """Prepare for rounds on ``data``. Return False if their rewards give every policy the same value."""
         spaces, n, k = self.bound_spaces, len(data), self._size_limit() + GROWTH
         entries = n * (2 * k + 4 * spaces.state_size) + 4 * (spaces.n_actions or 1) * (k**2 + n)
         check_memory("A round of AdaptiveQ", entries, "Lower memory or capacity.", device=self.device)
@@ -219,7 +221,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
     def _round(
         self, data: Transitions, policy: Policy | None, *, recent: int, online: bool = False, last: bool = False
     ) -> Diagnostics:
-        """Reshape the units and sweep. The policy's whereabouts are judged from the last ``recent`` transitions."""
+        """Adapt the units, then run the sweeps. The last ``recent`` transitions show where the policy goes."""
         # Long traces add variance to remove the bias from having too few units, of which a small network has little.
         share = self._fullness() if online else 1
         returns = Returns(data, policy, gamma=self.gamma, lam=share * self.lam, gap=self._widening, offset=self._offset)
@@ -247,8 +249,8 @@ class NetworkQ(GaussianNetwork, abstract=True):
         if last:
             fit, end = converge(regression, returns, fit)
             report |= end.diagnostics
-        # An agent that ends its own episodes has found what there is to reach. Trips, softmax choices and a looser fit
-        # then break up the long stretches of good play that it learns from: on LunarLander it never learns to land.
+        # Once episodes terminate, directed exploration, softmax choices and a weaker prior interrupt the long greedy
+        # trajectories that the agent learns from. With them, it never learns to land on LunarLander.
         steady = online and bool(data.terminated.any())
         self._adopt(polish_level(regression, returns, fit), returns, regression, recent, steady=steady)
         self.explorer.weights = self.explorer.weights.new_empty(0)
@@ -256,14 +258,14 @@ class NetworkQ(GaussianNetwork, abstract=True):
             trips = novelty_returns(data, self.explorer.lost, self._generator(), lam=self.lam, gap=self.gap)
             self._learn_novelty(regression, trips, trips.targets(novelty / trips.scale), self.sweeps // 2)
         change = returns.values(fit.q) - returns.values(before)
-        change -= change.mean() if returns.endless else 0  # the level is solved for afresh
+        change -= change.mean() if returns.endless else 0  # the constant term is solved for anew in each round
         return report | {
             "value/bellman_error": regression.error(returns.errors(fit.q)) * returns.scale,
             "value/change": root_mean_square(change) / (float(fit.q.std(correction=0)) or 1),
         }
 
     def _search(self, data: Transitions) -> Diagnostics:
-        """A round on data that give every policy the same value: the units serve the search for novelty alone."""
+        """A round on data that give every policy the same value. It learns only to reach rarely visited states."""
         nothing_lost, slots = torch.zeros_like(data.terminated), self.layer.slots
         returns = novelty_returns(data, nothing_lost, self._generator(), lam=self.lam, gap=self.gap)
         weights = (self.explorer.weights if len(self.explorer.weights) else self.weights)[slots] / returns.scale
@@ -285,7 +287,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
     def _reshape(
         self, returns: Returns, weights: Tensor, q: Tensor, target: Tensor, importance: Tensor
     ) -> tuple[Regression, Diagnostics]:
-        """Replace the units, whose ``weights`` give ``q``, by some that fit ``target`` better."""
+        """Tune, grow and prune the units, whose ``weights`` give ``q``, so that they fit ``target`` better."""
         generator, grid = self._generator(), self.bound_spaces.action_grid
         rows = torch.multinomial(importance.cpu(), _PRIOR_ROWS, replacement=True, generator=generator)
         prior = ActionPrior.of(q[rows], self.shrinkage, grid).scaled(self._firmness())
@@ -297,7 +299,7 @@ class NetworkQ(GaussianNetwork, abstract=True):
         return regression, {"basis/added": added, "basis/removed": removed, "basis/n_active": self.n_active}
 
     def _adopt(self, fit: Fit, returns: Returns, regression: Regression, recent: int, *, steady: bool) -> None:
-        """Make ``fit`` the agent's values, and note what its errors say about the next round and about exploring."""
+        """Store ``fit`` as the agent's values, and set the next round's prior and exploration from its TD errors."""
         slots, value = self.layer.slots, returns.values(fit.q)
         self._set_weights(slots, fit.weights * returns.scale)
         self._offset += fit.bias * returns.scale
@@ -315,6 +317,6 @@ class NetworkQ(GaussianNetwork, abstract=True):
         self.explorer.lost = value[returns.successor] < focus.floor
 
     def _learn_novelty(self, regression: Regression, returns: Returns, target: Tensor, sweeps: int) -> None:
-        """With no bias, states beyond the data cost nothing, and so attract."""
+        """Fit the values of exploring. With no intercept, unvisited states have no cost, and so attract."""
         weights = sweep(regression, returns, target, sweeps, bias=False).weights
         self.explorer.weights = self._in_slots(self.layer.slots, weights * returns.scale)

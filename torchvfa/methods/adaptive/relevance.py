@@ -1,7 +1,7 @@
-"""Making units ignore coordinates that are only noise.
+"""Making units ignore the state variables that are only noise.
 
-Once many units depend on such a coordinate, they cover for each other, and none gains by dropping it alone. So all of
-them drop it together.
+Once many units depend on such a variable, their errors cancel each other, and no single unit gains by ignoring it. So
+the variable is removed from all of them at once.
 """
 
 import math
@@ -13,22 +13,22 @@ from torchvfa.adapt.units import Units
 from torchvfa.methods.adaptive.action_ridge import action_grams
 
 _CHANCE = 5.0  # standard errors of a correlation
-_RIDGE = 0.1
+_RIDGE = 0.1  # in transitions at a unit's centre, as when units are chosen
 _ALLOWANCE = 2.0  # a centre and a width for each unit, each of which explains 1/n of the error by chance
 
 
 def unpredictable(points: Tensor, successors: Tensor) -> Tensor:
-    """The indices of the varying coordinates whose next value is correlated with no present one."""
+    """The indices of the varying state variables whose next value is correlated with no present one."""
     before, after = (torch.nn.functional.normalize(side - side.mean(0), dim=0).float() for side in (points, successors))
     weak = (before.T @ after).abs().amax(0) < _CHANCE / math.sqrt(len(points))
     return (weak & after.any(0)).nonzero()[:, 0]
 
 
 def without_noise(units: Units, suspects: Tensor, points: Tensor, taken: Tensor, target: Tensor, n: int) -> Units:
-    """The units, blind to the ``suspects`` that explain no more of ``target`` than chance would on ``n`` rows.
+    """The units, ignoring the ``suspects`` that explain no more of ``target`` than chance would on ``n`` transitions.
 
     Args:
-        points, taken, target: A sample of the rows, with ``taken`` as in `Returns`.
+        points, taken, target: A sample of the transitions, with ``taken`` as in `Returns`.
     """
 
     def error(trial: Units) -> float:

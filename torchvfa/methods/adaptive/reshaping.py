@@ -16,7 +16,7 @@ from torchvfa.methods.adaptive.sweeps import Regression, outputs
 GROWTH = 30  # units a round: a tenth of a grown network
 _CANDIDATES = 250  # about as many as there are units, so that scoring them costs no more than projecting those out
 _SCORING_ROWS = 2500  # ten for each candidate
-_RIDGE = 0.1  # in transitions at a unit's centre: keeps a unit that the data barely reach from winning
+_RIDGE = 0.1  # in transitions at a unit's centre: keeps a unit with almost no data from being chosen
 _TUNING_STEPS, _ROWS_PER_TUNING_STEP = 60, 30  # more steps than this on few transitions fit their noise
 # By chance, each of a unit's weights explains about the mean squared error. So a unit stays while it explains that
 # once for each action, but at least 4 times, and at most 16, beyond which shrinkage ties the weights together.
@@ -25,9 +25,10 @@ _REMOTE = 1e4  # spreads. Outliers are moved in to here, so that float32 can squ
 
 
 class Reshaping:
-    """Fits units to the ``(n,)`` targets of some transitions, of which each counts by its ``importance``.
+    """Fits units to the ``(n,)`` targets of some transitions, weighted by their ``importance``.
 
-    It works on coordinates standardised by the states that count most, and takes and gives units on ``states``.
+    It standardises the state variables over the transitions with the highest weights. The units that it takes and
+    returns are in the coordinates of ``states``.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Reshaping:
         return units, regression.select(kept), int((kept >= present).sum())
 
     def _grown(self, units: Units, weights: Tensor) -> Units:
-        """``units`` and the candidates that best explain what they miss, blind to coordinates of noise."""
+        """``units`` and the candidates that best explain their residual, with irrelevant state variables ignored."""
         returns = self._returns
         rows = torch.randperm(returns.n, generator=self._generator)[:_SCORING_ROWS]
         points, taken, target = self._points[rows], returns.taken[:, rows], self._target[rows]

@@ -26,22 +26,22 @@ _CLIPPED = 0.01  # the share of the values that a change of level may push beyon
 
 
 class Returns:
-    """Transitions, laid out so that their λ-returns can be recomputed cheaply, sweep after sweep.
+    """Transitions, laid out so that their λ-returns can be recomputed cheaply in each sweep.
 
-    Values are measured from ``offset`` in units of ``scale``, so that float32 holds them whatever the rewards are. They
-    are ``(len(states), n_actions)``, and fastest as the transpose of a contiguous tensor. Maxima skip the actions that
-    are illegal, and those that the data never take.
+    Values are measured from ``offset`` in units of ``scale``, so that float32 suffices for any rewards. They have the
+    shape ``(len(states), n_actions)``, and are fastest as the transpose of a contiguous tensor. Maxima skip illegal
+    actions, and actions that the data never take.
 
     Attributes:
-        states: The transitions' states, followed by the successors that are not among them.
+        states: The transitions' states, followed by the next states that are not among them.
         successor: Each transition's next state, as an index into ``states``.
         starts: ``(n,)``, whether a transition begins a trajectory.
-        taken: ``(n_actions, n)``, one for the action taken.
+        taken: ``(n_actions, n)``, the one-hot actions.
         masked: Whether the data have action masks.
-        reward, terminated: ``(n,)``. The first is scaled as the values are.
-        endless: Whether the task is discounted and never terminates.
+        reward, terminated: ``(n,)``. The rewards are scaled as the values are.
+        endless: Whether the task is continuing: discounted, and with no terminal transition.
         limit: As for `advantage_learning`, scaled as the values are. The caller may set it.
-        terminal_value: The value of having terminated, or None if no transition does.
+        terminal_value: The value of a terminal state, or None if no transition reaches one.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Returns:
         return best.to(q.dtype) / best.sum(1, keepdim=True)
 
     def on_policy(self, q: Tensor) -> Tensor:
-        """The ``(n,)`` chance that the policy, or else the greedy one, takes each transition's action."""
+        """The ``(n,)`` probability of each transition's action under the policy, or else the greedy one."""
         if self._probs is not None:
             return self.chosen(self._probs)
         return (self.chosen(q) == self.values(q)[: self.n]).float()
@@ -91,7 +91,8 @@ class Returns:
     def targets(self, q: Tensor, on_policy: Tensor | None = None) -> Tensor:
         """The ``(n,)`` targets of advantage learning on Watkins's Q(λ), or of tree backup if there is a policy.
 
-        With traces that follow a fixed ``on_policy``, and not the policy of ``q``, they are continuous in ``q``.
+        Watkins's traces jump when the greedy action changes. Given ``on_policy``, they follow that fixed policy
+        instead, which makes the targets continuous in ``q`` so that iteration can converge.
         """
         columns: dict[str, Any] = {"reward": self.reward, "discount": self._discount}
         if on_policy is None or self._next_probs is not None:
@@ -117,9 +118,9 @@ class Returns:
         return torch.addcmul(self.reward, self._discount, value[self.successor]) - self._ordinary(q, value)
 
     def missing_level(self, q: Tensor, weight: Tensor) -> float:
-        """The constant that ``q`` lacks, if the task never ends: with it, the TD errors have a weighted mean of zero.
+        """In a continuing task, the constant to add to ``q`` so that its TD errors have a weighted mean of zero.
 
-        Sweeps alone shrink an error in this direction by only γ each, and add up any bias of the regression along it.
+        A sweep shrinks an error in this constant only by a factor of γ, and any bias of the regression adds up in it.
         """
         if not (self.endless and weight.any()):
             return 0.0

@@ -1,4 +1,4 @@
-"""A Gaussian network as it stands at one moment, prepared for acting."""
+"""A frozen copy of a Gaussian network, prepared for fast evaluation."""
 
 import math
 from functools import cached_property
@@ -12,7 +12,7 @@ from torchvfa.nn.rbf import AdaptiveRBF
 
 
 class Snapshot:
-    """A copy of a layer's active units and their ``(capacity, outputs)`` weights, on states that ``warp`` bends."""
+    """A copy of a layer's active units and their ``(capacity, outputs)`` weights. ``warp`` is applied to states."""
 
     def __init__(self, layer: AdaptiveRBF, weights: Tensor, warp: Warp | None = None) -> None:
         slots = layer.slots
@@ -38,7 +38,7 @@ class Snapshot:
         return (self.features(state.to(self.weights)) @ self.weights).to(state.device)
 
     def outputs_at(self, state: np.ndarray) -> list[float] | None:
-        """The same for one ordinary state, where direct differences cost less than a matrix product. Otherwise None."""
+        """`outputs` for one finite state on the CPU, by a faster route. None if that route does not apply."""
         usual = self._is_plain and state.shape == self._shape and state.dtype.char in "fdl"
         if not (usual and math.isfinite(sum(state.tolist()))):
             return None

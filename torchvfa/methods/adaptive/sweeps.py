@@ -14,8 +14,8 @@ from torchvfa.methods.adaptive.returns import Returns
 from torchvfa.methods.core.fixed_point import FixedPoint, fixed_point
 
 _MAX_SWEEPS = 1200  # with traces and extrapolation, enough for a horizon of many thousand steps
-_LOOSE = 0.03  # of a prior's firmness: little enough to show what the prior hides
-_MIXING_STEPS = 6  # enough to leave most of a start behind, at the cost of as many sweeps
+_LOOSE = 0.03  # of a prior's strength: weak enough to reveal the prior's bias
+_MIXING_STEPS = 6  # enough to mostly forget the starting distribution. Each costs as much as a sweep
 _COHERENT = 0.3  # weights that cancel down to less than this share of their size extrapolate beyond the data
 _ROUNDING = 1e-6  # the least relative change that float32 sums reliably get below
 _DRIFT = 1e-3  # of the targets' spread, in a cycle of sweeps
@@ -35,7 +35,7 @@ class Regression:
 
     Args:
         phi: The features at the ``n`` transitions' states, and then at any other states whose values are wanted.
-        action, importance: ``(n,)``, each transition's action and how much it counts.
+        action, importance: ``(n,)``, each transition's action and weight.
         grams, prior: As for `ActionRidge`.
     """
 
@@ -54,7 +54,7 @@ class Regression:
         return Regression(self._phi.index_select(1, index), self._action, self.importance, grams, self._prior)
 
     def fit(self, target: Tensor, *, bias: bool = True) -> Fit:
-        """Away from the data the values are about the mean target, or zero without a ``bias``."""
+        """The weighted fit of ``target``. Far from the data it tends to the mean target, or to 0 with no ``bias``."""
         center = self._mean(target) if bias else 0.0
         weights = self._solve((self._taken * (target - center)) @ self._phi[: len(target)])
         q = outputs(self._phi, weights)
@@ -62,16 +62,16 @@ class Regression:
         return Fit(weights, center, q.add_(center))
 
     def carried(self, weight: Tensor, probs: Tensor, successor: Tensor) -> Tensor:
-        """The ``(n,)`` weights on the transitions that stand for where those with ``weight`` lead.
+        """Move a distribution over the ``n`` transitions, ``weight``, forward by one step of the policy.
 
-        This is the transpose of a sweep. ``probs`` is the policy at every state, and ``successor`` indexes those.
+        This is the transpose of a sweep. ``probs`` is the policy at every state, and ``successor`` indexes the states.
         """
         arrivals = weight.new_zeros(len(self._phi)).index_add_(0, successor, weight)
         ratios = outputs(self._phi[: len(weight)], self._solve((probs.T * arrivals) @ self._phi))
         return self.importance * taken(ratios, self._action)
 
     def hidden_share(self, errors: Tensor) -> float:
-        """The share of ``(n,)`` errors' variance that a far looser prior would explain, beyond this one and chance."""
+        """The share of the ``(n,)`` errors' variance that a much weaker prior would explain, beyond chance."""
         loose = Regression(self._phi, self._action, self.importance, self.grams, self._prior.scaled(_LOOSE))
         fits = self.fit(errors), loose.fit(errors)
         left, least = (self.error(errors - taken(fit.q[: len(errors)], self._action)) ** 2 for fit in fits)
@@ -102,7 +102,7 @@ def sweep(regression: Regression, returns: Returns, target: Tensor, count: int, 
 
 
 def converge(regression: Regression, returns: Returns, fit: Fit) -> tuple[Fit, FixedPoint]:
-    """Sweep on from ``fit`` until the targets drift by far less than their spread, or than sampling error."""
+    """Iterate from ``fit`` until the targets change by much less than their spread or their sampling error."""
     on_policy, previous = returns.on_policy(fit.q), returns.targets(fit.q).double()
     standard_error = regression.error(previous.float() - returns.chosen(fit.q)) * math.sqrt(
         fit.weights.numel() / returns.n
@@ -121,7 +121,7 @@ def converge(regression: Regression, returns: Returns, fit: Fit) -> tuple[Fit, F
 
 
 def polish_level(regression: Regression, returns: Returns, fit: Fit) -> Fit:
-    """``fit``, at the level that the TD errors imply where its policy ends up, which is the most precise one."""
+    """``fit``, with its constant solved for under the policy's long-run distribution, where that is most precise."""
     if not returns.endless:
         return fit
     probs = returns.probs(fit.q)
@@ -140,7 +140,7 @@ def outputs(phi: Tensor, weights: Tensor) -> Tensor:
 
 
 def _leveled(regression: Regression, returns: Returns, target: Tensor, on_policy: Tensor | None = None) -> Fit:
-    """The fit of ``target``, moved to the level at which the policy's own transitions bear it out."""
+    """The fit of ``target``, shifted so that the TD errors of on-policy transitions have a mean of zero."""
     weights, bias, q = regression.fit(target)
     on_policy = returns.on_policy(q) if on_policy is None else on_policy
     level = returns.missing_level(q, regression.importance * on_policy)

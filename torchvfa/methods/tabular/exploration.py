@@ -19,15 +19,16 @@ _MAX_BACKUPS = 3000  # far beyond the longest detour
 
 
 class DirectedPolicy(MaskedPolicy):
-    """Heads for an untried action, else for a near one that was seldom tried, else takes the best upper bound.
+    """Heads for an untried action, else for a nearby one that was seldom tried, else takes the best upper bound.
 
     An action was seldom tried if its count is below a share of the square root of the mean count. So every count
-    grows, yet detours grow ever rarer. The policy counts its own choices, so that no untried action can trap it.
+    grows without limit, but detours become rarer. The policy also counts its own choices between updates, so that it
+    does not repeat one untried action.
 
     Args:
         model, q: The model so far, and its ``(states, n_actions)`` values.
-        legal: The actions that each state is known to offer.
-        key: From a flat state to its index, or to something else hashable if it is new.
+        legal: The actions that are known to be legal in each state.
+        key: From a flat state to its index, or to some other hashable value if it is new.
     """
 
     def __init__(self, model: EmpiricalModel, q: Tensor, legal: Tensor, key: Callable[[np.ndarray], Hashable]) -> None:

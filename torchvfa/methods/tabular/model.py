@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchvfa.functional import greedy_actions, state_values, taken, td_errors
 
-_BORROWED = 2.0  # samples: enough that one lucky try does not pass for a sure thing
+_BORROWED = 2.0  # samples: enough that a single try does not look free of noise
 
 
 class EmpiricalModel:
@@ -50,7 +50,7 @@ class EmpiricalModel:
     def deviations(self, q: Tensor, scatter: Tensor) -> Tensor:
         """``(states, n_actions)``: the standard deviation of r + γV(s′), given each outcome's ``scatter`` of rewards.
 
-        An action that was seldom tried borrows that of its state, or of all states if that is larger.
+        For a seldom tried action it is shrunk toward that of its state, or of all states if that is larger.
         """
         squares = self.tries * self.mean(self.errors(q).square() + scatter / self.count)
         freedom = (self.tries - 1).clamp_min(0)

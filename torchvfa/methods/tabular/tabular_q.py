@@ -1,4 +1,4 @@
-"""Model-based Q iteration on a table."""
+"""Certainty-equivalent control: value iteration on the finite model that the data imply."""
 
 import copy
 from collections.abc import Callable, Hashable
@@ -31,8 +31,8 @@ _STANDARD_ERRORS = 2.0  # of a rare action's value: with one, the luckiest of se
 class TabularQ(CautiousMethod):
     """Counts the outcomes of each state and action, and solves the finite model that they imply.
 
-    It keeps totals, not transitions. Its greedy policy takes only actions that were tried, and avoids states that the
-    data enter but never leave. Exploration is directed, and separate from that policy.
+    It stores counts, not transitions. Its greedy policy takes only actions that were tried, and avoids states that
+    the data enter but never leave. A separate policy, `exploring_policy`, does directed exploration.
 
     Args:
         gamma: The discount, in [0, 1].
@@ -41,13 +41,14 @@ class TabularQ(CautiousMethod):
 
     Attributes:
         values: ``(states, n_actions)``.
-        states: The distinct states so far, in the order of ``values``. Empty for Discrete observations, which number
-            their own.
-        preferences: After a cautious fit, the scores of each state's actions, and then those for any other state.
+        states: The distinct states so far, in the order of ``values``. Empty for Discrete observations, which are
+            their own indices.
+        preferences: After a cautious fit, the scores that the policy maximises in each state. The last row is for
+            unknown states.
     """
 
     controls = True
-    exploration = Exploration(0.0)  # its exploring policy needs no help
+    exploration = Exploration(0.0)  # its exploring policy needs no random actions
     round_steps = 500
 
     values: Tensor
@@ -97,7 +98,7 @@ class TabularQ(CautiousMethod):
         return self._look_up(state, self.preferences.double()) if self.holds_back else self._values(state)
 
     def learned_from(self, data: Transitions) -> tuple[Tensor, int]:
-        """Totals cannot tell single transitions apart. ``data`` count as learned if they are most of the totals."""
+        """Counts do not identify transitions, so ``data`` count as seen if they make up most of the counts."""
         total, seen = int(self.totals[0].sum()), False
         if len(data) <= total <= 2 * len(data):
             twin = copy.deepcopy(self)
@@ -217,7 +218,7 @@ class TabularQ(CautiousMethod):
         }
 
     def _hold_back(self, model: EmpiricalModel, best: FixedPoint) -> FixedPoint:
-        """Find the best policy when each rare action costs its doubt, and then that policy's own values."""
+        """Find the best policy when rare actions are penalised by their standard errors, then evaluate it."""
         deviations = model.deviations(self.values, self.scatter)
         penalty = _STANDARD_ERRORS * deviations * rarity(model.tries, model.tries.amax(1, keepdim=True))
         scores, result = self.values, best
