@@ -48,7 +48,8 @@ def test_shrinkage_does_not_bias_the_value():
 def test_a_reward_offset_only_shifts_the_values():
     plain, shifted = (fitted(uniform_play(lambda x, a, c=c: c + (2 * a - 1) * np.sin(9 * x), [0, 1])) for c in (0, 1e6))
     grid = torch.linspace(0, 1, 200)[:, None]
-    assert (shifted(grid) - 1e8 - plain(grid)).abs().mean() < 0.1
+    # Rounding changes which units are chosen. This allows a third of the values' standard error, which is 0.95.
+    assert (shifted(grid) - 1e8 - plain(grid)).abs().mean() < 0.3
     assert (shifted.policy(grid) == ((9 * grid[:, 0]).sin() > 0)).double().mean() > 0.97
 
 
