@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LassoLars
@@ -7,7 +8,7 @@ from tests.methods.contract import MethodContract, swing_up
 from tests.methods.truth.suite import Truth
 from torchvfa import Transitions, collect
 from torchvfa.envs import SwingUpModel, SwingUpSymmetry, swing_up_score
-from torchvfa.methods import EquiGradientTD
+from torchvfa.methods import ConvergenceWarning, EquiGradientTD
 
 
 @pytest.fixture
@@ -153,3 +154,32 @@ def test_widened_gaps_are_narrowed_again_in_the_values():
     method = EquiGradientTD(gamma=0.9)
     method.fit(Transitions(state=state, action=action, reward=1 + action, next_state=state, terminated=1 + state))
     assert_close(method([0.0]), torch.tensor([1.0, 2.0]).double(), rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+def test_fit_warns_while_differences_between_states_still_grow(monkeypatch, terminates):
+    """Two states that stay as they are, with rewards of ±1. Their values, ±1,000, have a mean of zero throughout."""
+    monkeypatch.setattr("torchvfa.methods.adaptive.equi_gradient._FIT_DESCENTS", 4)
+    state = torch.tensor([-1.0, 1.0, 0.0])[: 2 + terminates]
+    data = Transitions(state=state, next_state=state, reward=state, terminated=state == 0)
+    with pytest.warns(ConvergenceWarning):
+        assert EquiGradientTD(gamma=0.999).fit(data)["policy/converged"] == 0
+    method = EquiGradientTD(gamma=0.5)
+    assert method.fit(data)["policy/converged"] == 1
+    assert_close(method(state[:, None]), 2 * state.double(), rtol=0, atol=0.05)
+
+
+def test_a_first_episode_that_settles_sets_neither_the_warp_nor_the_level():
+    state = 0.8 ** torch.arange(41.0)
+    method = EquiGradientTD(gamma=0.9)
+    method.update(Transitions(state=state[:-1], next_state=state[1:], reward=9 - state[1:], terminated=torch.zeros(40)))
+    assert not method.input_warp.bends
+    assert method.level == 0
+
+
+def test_short_updates_find_a_heavy_tail_and_a_large_offset():
+    x = torch.from_numpy(np.random.default_rng(0).random(1201))
+    state, method = (12 * x).exp(), EquiGradientTD(gamma=0.5, max_candidates=60)
+    data = Transitions(state=state[:-1], next_state=state[1:], reward=100 + x[:-1], terminated=torch.zeros(1200))
+    method.update([data[start : start + 100] for start in range(0, 1200, 100)])
+    assert (method(state[:, None]) - (200.5 + x)).square().mean().sqrt() < 0.5 * x.std()
