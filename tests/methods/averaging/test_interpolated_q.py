@@ -50,16 +50,25 @@ def test_single_row_batches_follow_the_per_sample_rule(similarity):
     assert_close(method.weights, theta)
 
 
-@pytest.mark.parametrize("similarity", [None, bell])
-def test_updates_approach_what_fit_finds(similarity):
+@pytest.mark.parametrize(
+    ("similarity", "denoise", "bound"),
+    [
+        (None, False, 0.02),
+        (bell, False, 0.02),
+        (None, True, 0.04),  # this values the greedy policy of noisy estimates, which is a little below the best
+    ],
+)
+def test_updates_approach_what_fit_finds(similarity, denoise, bound):
     data = swing_up(600)
     online, direct = (
-        InterpolatedQ(gamma=0.7, interpolator=Shepard(data.state[::40]), similarity=similarity, batch_size=32)
+        InterpolatedQ(
+            gamma=0.7, interpolator=Shepard(data.state[::40]), similarity=similarity, batch_size=32, denoise=denoise
+        )
         for _ in range(2)
     )
     direct.fit(data)
     online.update(data[torch.randperm(len(data)).repeat(70)])
-    assert (online.weights - direct.weights).abs().mean() < 0.02 * direct.weights.abs().mean()
+    assert (online.weights - direct.weights).abs().mean() < bound * direct.weights.abs().mean()
 
 
 @pytest.mark.parametrize("policy", [None, leaning_policy])
@@ -108,3 +117,15 @@ def test_stencils_too_large_for_memory_are_refused():
     data = Transitions(state=state, action=zeros, reward=zeros, next_state=state, terminated=zeros)
     with pytest.raises(MemoryError, match="65,536 points each"):
         InterpolatedQ(gamma=0.9, interpolator=Multilinear([0] * 16, [1] * 16, 2)).fit(data)
+
+
+def test_a_first_episode_that_settles_does_not_warp_the_states_for_good():
+    def moves(state):
+        zeros = torch.zeros(len(state) - 1)
+        return Transitions(state=state[:-1], next_state=state[1:], action=zeros, reward=zeros, terminated=zeros)
+
+    method = InterpolatedQ(gamma=0.9)
+    method.update(moves(0.8 ** torch.arange(41.0)))
+    assert method.interpolator.warp.bends
+    method.update(moves(torch.linspace(-1, 1, 400)))
+    assert not method.interpolator.warp.bends

@@ -6,45 +6,53 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchvfa.data import Batches, Policy, Spaces, Transitions
-from torchvfa.functional import effective_horizon, fill_untried, taken
+from torchvfa.functional import fill_untried, taken
 from torchvfa.inputs import as_matrix, check_callable, check_count, check_entries, check_memory, check_number
 from torchvfa.linalg import root_mean_square
 from torchvfa.methods.averaging.base import Averager
-from torchvfa.methods.averaging.smoothing import point_budget
+from torchvfa.methods.averaging.q_learning import Batch, denoised_q_learning, q_learning
+from torchvfa.methods.averaging.smoothing import Smoother, point_budget
 from torchvfa.methods.core import Diagnostics, TDTargets
 from torchvfa.nn.csr import compressed
 from torchvfa.nn.interpolators import Interpolator, Shepard
 from torchvfa.nn.interpolators.base import Stencil
 
+_POINTS_PER_TRANSITION = 4  # in a default mini-batch, so that most of its transitions touch different points
+_BATCH_SIZES = 8, 256  # below, the time goes to calling torch. Above, little more time is saved
+
 
 class InterpolatedQ(Averager):
     """Q-learning on values θ held at basis points, with Q interpolated between them. It cannot diverge.
 
-    `update` moves each point's value for the action taken towards the target, by the point's similarity sᵢ to the
-    state: θᵢ ← θᵢ + αᵢ·sᵢ·(r + γ·max Q(s′) − θᵢ). `fit` finds the limit of that rule on its data directly.
+    `update` moves each point's value for the action taken towards the target, in proportion to the point's similarity
+    sᵢ to the state: θᵢ ← θᵢ + αᵢ·sᵢ·(r + γ·max Q(s′) − θᵢ). `fit` solves for the limit of that rule on its data.
 
     Args:
         gamma: The discount, in [0, 1].
-        n_actions: By default, the data's.
+        n_actions: By default, inferred from the data.
         interpolator: By default `Shepard`, on points chosen among the visited states.
         similarity: A non-negative kernel, ``(states, points) -> (n, k)``. By default, the interpolator's weights.
-        max_points: Where the set of basis points stops growing.
-        batch_size: How many rows `update` takes between refreshes of the targets. 1 is the per-sample rule. By
-            default, a quarter of the number of points, and from 8 to 256.
-        initial_value: Where `update` starts Q.
-        denoise: Whether `fit` averages noise out of the rewards first, and uses fewer points if the targets are still
-            noisy. It does not on a finite task, or with given points or a given similarity.
+        max_points: The most basis points.
+        batch_size: How many transitions `update` takes before it recomputes the targets. By default, a quarter of the
+            number of points, and from 8 to 256. With 1 it follows the paper's per-sample rule, and does not denoise.
+        initial_value: The value of Q before `update` has seen any data.
+        denoise: Whether to correct for the bias of a maximum over noisy values. `update` then uses a form of double
+            Q-learning. `fit` averages the noise out of the rewards first, and uses fewer points if the targets are
+            still noisy, except on a finite task or with given points or a given similarity.
         seed: As for `Method`.
 
     Attributes:
         weights: θ, ``(k, n_actions)``.
-        visits: The summed similarity of the rows that each entry of θ has seen.
+        visits: The summed similarity of the transitions that each entry of θ has learned from.
+        noise: A sample of the noise that `update` has left in θ.
     """
 
     weights: Tensor
     visits: Tensor
+    noise: Tensor
     rows_seen: Tensor
 
     def __init__(
@@ -69,7 +77,7 @@ class InterpolatedQ(Averager):
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.initial_value = check_number("initial_value", initial_value)
         self.denoise = denoise
-        self.register_fitted("weights", "visits")
+        self.register_fitted("weights", "visits", "noise")
         self.register_buffer("rows_seen", torch.tensor(0))
 
     def histograms(self) -> dict[str, Tensor]:
@@ -84,7 +92,7 @@ class InterpolatedQ(Averager):
 
     def _reset(self) -> None:
         self.interpolator.reset()
-        self.weights, self.visits = self.weights.new_empty(0), self.visits.new_empty(0)
+        self.weights = self.visits = self.noise = self.weights.new_empty(0)
         self.rows_seen = torch.zeros_like(self.rows_seen)
 
     def _values(self, state: Tensor) -> Tensor:
@@ -94,19 +102,33 @@ class InterpolatedQ(Averager):
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         data = batches.whole()
-        tabular = data.is_tabular()
+        tabular, n_actions = data.is_tabular(), self.n_actions or 1
         self._reset()
-        fit = partial(self._fit_at, policy=policy, tabular=tabular)
-        if self.denoise and not (tabular or self.similarity or len(self.interpolator.basis)):
-            return self._fit_smoothly(data, fit)
-        return fit(data, 1.0)[1]
+        smooths = self.denoise and not (tabular or self.similarity or len(self.interpolator.basis))
+        self._grow(data)
+        stencils = self._stencils(data)
+        fit = partial(self._fit_at, stencils, policy=policy, tabular=tabular)
+        if not smooths:
+            return fit(data, 1.0)[1]
+        if isinstance(self.interpolator, Shepard):
+            return self._fit_smoothly(data, Smoother(data, n_actions, self.interpolator, stencils[0]), fit)
+        return self._fit_smoothly(data, Smoother.of(data, n_actions, self.seed), fit)
 
     def _fit_at(
-        self, data: Transitions, coarsening: float, *, policy: Policy | None, tabular: bool
+        self,
+        stencils: tuple[Stencil, Stencil],
+        data: Transitions,
+        coarsening: float,
+        *,
+        policy: Policy | None,
+        tabular: bool,
     ) -> tuple[Tensor, Diagnostics]:
-        self._reset()
-        self._grow(data, coarsening)
-        here, there = self._stencils(data)
+        """Solve on the present points, whose ``stencils`` are given, or on ``coarsening`` times fewer."""
+        if coarsening > 1:
+            self._reset()
+            self._grow(data, coarsening)
+            stencils = self._stencils(data)
+        here, there = stencils
         pairs = self._similar_pairs(data, here)
         self.visits.view(-1).index_add_(0, pairs.index.flatten(), pairs.weights.flatten())
         tried = self.visits > 0
@@ -114,12 +136,13 @@ class InterpolatedQ(Averager):
         average = compressed(shares.matrix(self.visits.numel()).t())
         interpolate = compressed(there.matrix(len(self.weights)))
         targets = TDTargets.of(data, policy, gamma=self.gamma, n_actions=self.n_actions)
-        scale = float(data.reward.abs().max())
-        result = self._solve(
-            lambda weights: fill_untried((average @ targets(interpolate @ weights)).view_as(weights), tried, scale),
-            torch.zeros_like(self.weights),
-            tabular=tabular,
-        )
+        scale, all_tried = float(data.reward.abs().max()), bool(tried.all())
+
+        def backup(weights: Tensor) -> Tensor:
+            means = (average @ targets(interpolate @ weights)).view_as(weights)
+            return means if all_tried else fill_untried(means, tried, scale)
+
+        result = self._solve(backup, torch.zeros_like(self.weights), tabular=tabular)
         self.weights = result.values
         return targets(interpolate @ self.weights), self._report(data, here, there, targets) | result.diagnostics
 
@@ -127,24 +150,20 @@ class InterpolatedQ(Averager):
         self._grow(data)
         here, there = self._stencils(data)
         targets = TDTargets.of(data, policy, gamma=self.gamma, n_actions=self.n_actions)
-        size = self.batch_size or min(max(len(self.weights) // 4, 8), 256)
-        # The step is αᵢ = 1/(sᵢ + (1 − γ)·visitsᵢ). One of 1/visitsᵢ would forget its start only as visits^(γ − 1).
-        memory = 1 / effective_horizon(self.gamma, 100)
-        theta, visits = self.weights.view(-1), self.visits.view(-1)
-        columns = (column.split(size) for column in (*self._similar_pairs(data, here), *there))
-        for pair, similarity, index, weights, batch_targets in zip(*columns, targets.split(size), strict=True):
-            target = batch_targets(Stencil(index, weights).read(self.weights))
-            before = visits[pair]
-            visits.put_(pair, similarity, accumulate=True)
-            inverse_step = visits[pair].sub_(before, alpha=1 - memory).clamp_min_(1e-300)
-            theta.put_(pair, (target[:, None] - theta[pair]).mul_(similarity).div_(inverse_step), accumulate=True)
+        batch, (least, most) = Batch(self._similar_pairs(data, here), there, targets), _BATCH_SIZES
+        size = self.batch_size or min(max(len(self.weights) // _POINTS_PER_TRANSITION, least), most)
+        if self.denoise and policy is None and size > 1:
+            signs = 2 * torch.randint(2, (len(data),), generator=self._generator(), device="cpu").to(self.weights) - 1
+            denoised_q_learning(self.weights, self.noise, self.visits, batch, signs, gamma=self.gamma, batch_size=size)
+        else:
+            q_learning(self.weights, self.visits, batch, gamma=self.gamma, batch_size=size)
         return self._report(data, here, there, targets)
 
     def _grow(self, data: Transitions, coarsening: float = 1.0) -> None:
-        """Add the points that the rows seen so far pay for, at the values that Q has there now."""
+        """Add as many points as `point_budget` allows for the transitions so far, each at the present value of Q."""
         n_actions, present = self.n_actions or 1, len(self.interpolator.basis)
         self.rows_seen = self.rows_seen + len(data)
-        budget = round(point_budget(int(self.rows_seen), n_actions) / coarsening)
+        budget = round(min(point_budget(int(self.rows_seen), n_actions), self.max_points) / coarsening)
         if max(budget, present) < self.max_points and data.is_tabular():
             budget = self.max_points
         inherited = self.interpolator.grow(
@@ -155,22 +174,25 @@ class InterpolatedQ(Averager):
             added = inherited.read(self.weights)
         self.weights = torch.cat([self.weights, added])
         self.visits = torch.cat([self.visits, torch.zeros_like(added)])
+        self.noise = pad(self.noise.view(-1, n_actions), (0, 0, 0, len(self.weights) - len(self.noise)))
 
     def _stencils(self, data: Transitions) -> tuple[Stencil, Stencil]:
-        """The interpolator's weights at the states and at the successors."""
+        """The interpolator's weights at the states and at the next states."""
         n, size = len(data), self.interpolator.stencil(data.state[:1].double()).index.shape[1]
         remedy = "Pass the data to update, in batches."
-        check_memory(f"Interpolating {n:,} rows from {size:,} points each", 24 * n * size, remedy, device=self.device)
+        check_memory(
+            f"Interpolating {n:,} transitions from {size:,} points each", 24 * n * size, remedy, device=self.device
+        )
         return self.interpolator.stencil(data.state.double()), self.interpolator.stencil(data.next_state.double())
 
     def _similar_pairs(self, data: Transitions, here: Stencil) -> Stencil:
-        """Each row's similarity to the entries of θ, numbered as in the flattened θ."""
+        """Each transition's similarity to the entries of θ, numbered as in the flattened θ."""
         assert data.action is not None
         index, weights = here
         if self.similarity is not None:
             n, k = len(data), len(self.weights)
             remedy = "Lower max_points, or pass the data to update in smaller batches."
-            check_memory(f"The similarity of {n:,} rows to {k:,} points", 8 * n * k, remedy, device=self.device)
+            check_memory(f"The similarity of {n:,} states to {k:,} points", 8 * n * k, remedy, device=self.device)
             weights = self.similarity(data.state.double(), self.interpolator.basis)
             weights = as_matrix("similarity's output", weights, rows=n, columns=k, dtype=torch.float64)
             check_entries("similarity's output", weights, weights >= 0, "non-negative numbers")
@@ -181,5 +203,5 @@ class InterpolatedQ(Averager):
 
     def _report(self, data: Transitions, here: Stencil, there: Stencil, targets: TDTargets) -> Diagnostics:
         assert data.action is not None
-        errors = targets(there.read(self.weights)) - taken(here.read(self.weights), data.action)
+        errors = targets(there.read_fast(self.weights)) - taken(here.read_fast(self.weights), data.action)
         return {"value/bellman_error": root_mean_square(errors), "basis/n_active": len(self.weights)}

@@ -17,6 +17,7 @@ from torchvfa.data.warp import Warp
 from torchvfa.functional import clip_in_order, fill_untried, state_values
 from torchvfa.inputs import as_tensor, as_vector, check_count, check_entries, check_memory
 from torchvfa.methods.averaging.base import Averager
+from torchvfa.methods.averaging.smoothing import Smoother
 from torchvfa.methods.core import Diagnostics
 from torchvfa.nn.csr import compressed, stack_rows
 from torchvfa.nn.gaussians import Gaussians
@@ -24,32 +25,32 @@ from torchvfa.nn.interpolators import Shepard
 from torchvfa.nn.interpolators.base import Stencil
 from torchvfa.nn.interpolators.points import CHUNK_ENTRIES, nearest
 
-_OUT_OF_REACH = 400  # an action whose samples weigh 2⁻⁴⁰⁰ of another's has no data there
+_OUT_OF_REACH = 400  # an action whose kernel sum is 2⁻⁴⁰⁰ of another's has no data there. Products then stay normal
 _PROBES = 500  # enough states for a median distance
 
 
 class KBRL(Averager):
-    """Q(s, a) is the mean of r + γ·max Q(s′) over the rows that took ``a``, weighted by a Gaussian kernel around s.
+    """Q(s, a) is the mean of r + γ·max Q(s′) over the transitions with action a, weighted by a Gaussian around s.
 
     Args:
         gamma: The discount, in [0, 1].
-        n_actions: By default, the data's.
+        n_actions: By default, inferred from the data.
         width: The kernel's standard deviation, a float or ``(d,)``. By default it follows the spacing of the data.
-        max_centers: Up to this many distinct successors, the solution is exact. Beyond, it is found at as many
-            representative states, and the other successors' values are interpolated from those.
-        centered: Average r + γ·max Q(s′) − V(sᵢ) within each action, and V(sᵢ) over the rows of all actions. Then no
-            action looks better only because its rows near s lie in better places. V is the same either way.
+        max_centers: Up to this many distinct next states, the solution is exact. Beyond that it is found at this many
+            representative states, and the values of the other next states are interpolated from those.
+        centered: Average the advantage r + γ·max Q(s′) − V(sᵢ) within each action, and V(sᵢ) over all actions. Then no
+            action looks better only because it was taken in better states near s. V is the same either way.
         denoise: Whether to average noise out of the rewards first, and widen the kernel if the targets are still
-            noisy. It does not on a finite task, or with a given width.
+            noisy. This does not apply to a finite task, or with a given width.
         seed: As for `Method`.
 
     Attributes:
         states: The distinct states of each action, one action after another.
         counts: ``(n_actions,)``, how many of them each action has.
-        totals: ``(3, len(states))``: over the rows at each, the sums of r + γ·max Q(s′) − V(sᵢ), of V(sᵢ), and of one.
+        totals: ``(3, len(states))``: at each of those, the sums of the advantages and of V(sᵢ), and the count.
         bounds: The least and the greatest r + γ·max Q(s′), between which Q stays.
         inverse_widths: ``(d,)``, of the kernel in use.
-        warp: What states pass through before the kernel, unless a width was given.
+        warp: The transform of the states before the kernel. It is the identity if a width was given.
     """
 
     states: Tensor
@@ -117,9 +118,9 @@ class KBRL(Averager):
         there = representatives.stencil(data.next_state.double())
         there = Stencil(there.index, there.weights * data.discount(self.gamma)[:, None])
         fit = partial(self._fit_at, inverse_widths, representatives, there, sample, policy=policy, tabular=tabular)
-        return (
-            self._fit_smoothly(data, fit) if self.denoise and self.width is None and not tabular else fit(data, 1.0)[1]
-        )
+        if self.denoise and self.width is None and not tabular:
+            return self._fit_smoothly(data, Smoother.of(data, self.n_actions, self.seed), fit)
+        return fit(data, 1.0)[1]
 
     def _fit_at(
         self,
@@ -133,7 +134,7 @@ class KBRL(Averager):
         policy: Policy | None,
         tabular: bool,
     ) -> tuple[Tensor, Diagnostics]:
-        """Solve with a kernel that holds ``coarsening`` times as many transitions, and return the targets."""
+        """Solve with a kernel that covers ``coarsening`` times as many transitions, and return the targets."""
         self.inverse_widths = inverse_widths * coarsening ** (-1 / max(int(inverse_widths.count_nonzero()), 1))
         backup = self._backup_at(representatives.basis, there, data, sample, policy)
         result = self._solve(backup, torch.zeros_like(representatives.basis[:, 0]), tabular=tabular)
@@ -150,7 +151,7 @@ class KBRL(Averager):
     def _backup_at(
         self, centers: Tensor, there: Stencil, data: Transitions, sample: Tensor, policy: Policy | None
     ) -> Callable[[Tensor], Tensor]:
-        """The backup of V at the centres, from each transition's discounted weights on them and place in `states`."""
+        """The backup of V at the centres, given each transition's discounted weights on them and index in `states`."""
         m, n_actions, reward, points = len(centers), len(self.counts), data.reward, self.warp(centers)
         last = torch.arange(m, m + 2, device=self.device).expand(len(reward), 2)
         outcomes = Stencil(
@@ -173,9 +174,11 @@ class KBRL(Averager):
             mask = masks_at(centers, data.next_state[~data.terminated], data.next_action_mask[~data.terminated])[0]
         probs = None if policy is None else action_probabilities(policy, centers, n_actions, mask)
 
+        all_tried = bool(tried.all())
+
         def backup(values: Tensor) -> Tensor:
-            q = fill_untried(torch.addmv(mean_reward, matrix, values).view(-1, m).T, tried)
-            return state_values(q, probs=probs, mask=mask)
+            q = torch.addmv(mean_reward, matrix, values).view(-1, m).T
+            return state_values(q if all_tried else fill_untried(q, tried), probs=probs, mask=mask)
 
         return backup
 
@@ -199,7 +202,7 @@ class KBRL(Averager):
         if len(points) == 1:
             return inverse
         probes = points[shuffled(len(points), self._generator(), self.device)[:_PROBES]]
-        if tabular:  # so narrow that each state stands alone
+        if tabular:  # so narrow that no state affects another
             squared_width = nearest(probes, points, 2)[1][:, 1].min() / 50**2
         else:  # wide enough for about 0.07·√n of an action's n states
             count = min(max(round(0.07 * math.sqrt(n_actions * len(points))), 1), len(points) - 1)

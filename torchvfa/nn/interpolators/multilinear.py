@@ -11,11 +11,11 @@ from torchvfa.nn.interpolators.base import Interpolator, Stencil
 
 
 class Multilinear(Interpolator):
-    """Weights on the 2ᵈ corners of a state's grid cell, linear in each coordinate. States outside move to the edge.
+    """Weights on the 2ᵈ corners of a state's grid cell, linear in each state variable. States are clipped to the grid.
 
     Args:
         low, high: ``(d,)``, the grid's corners.
-        resolution: The number of points along each coordinate, at least two: one number, or ``(d,)``.
+        resolution: The number of points along each axis, at least two: one number, or ``(d,)``.
     """
 
     def __init__(self, low: Any, high: Any, resolution: Any) -> None:

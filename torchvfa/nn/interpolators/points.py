@@ -9,15 +9,15 @@ from torchvfa.data.sampling import shuffled
 from torchvfa.data.states import Scaling, distinct_rows
 
 CHUNK_ENTRIES = 2**18  # the size of a block of distances that stays in the cache
-_CANDIDATES_PER_POINT = 4
-_POINTS_PER_ANCHOR = 10
-_BLOCK = 128
+_CANDIDATES_PER_POINT = 4  # more would spread the points more evenly, at a cost in proportion, and follow the data less
+_POINTS_PER_ANCHOR = 10  # so that an anchor's circle of about 40 points holds the neighbours of nearly all its states
+_BLOCK = 128  # the most points placed at once. Their distances from each other are then a small part of the work
 
 
 def spread_out(candidates: Tensor, count: int, generator: torch.Generator, *, present: Tensor | None = None) -> Tensor:
-    """Up to ``count`` distinct candidates, each about the farthest from the ``present`` points and those before it.
+    """Up to ``count`` distinct candidates, by approximate farthest-point sampling away from the ``present`` points.
 
-    Only a random sample of the candidates is looked at, so the points crowd somewhat where the data do.
+    Only a random sample of the candidates is considered, so the points are somewhat denser where the data are.
     """
     return candidates[spread_out_rows(candidates, count, generator, present=present)]
 
@@ -42,7 +42,7 @@ def spread_out_rows(
         gaps = nearest(scaled, (present - origin) * scale, 1)[1][:, 0]
     chosen, placed, left = [], len(present), min(count, len(rows))
     while left:
-        # Of the farthest few, those that are no nearer to each other than to the points so far all go in at once.
+        # Of the farthest few, add at once all that are no nearer to each other than to the points so far.
         block_gaps, block = gaps.topk(min(1 + placed // 2, left, _BLOCK))
         between = torch.addmm(squares[block] + squares[block, None], scaled[block], scaled[block].T, alpha=-2)
         block = block[~(between < block_gaps[:, None]).tril(-1).any(1)]
@@ -58,7 +58,7 @@ def nearest(state: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     (k, d), reach = points.shape, 3 * count + 12
     if d > 2 or k < 8 * reach or len(state) < k // 2:
         return _search_all(state, points, count)
-    # In the plane, look only around the nearest of a few anchors, wherever the triangle inequality proves that enough.
+    # In the plane, search only around the nearest of a few anchors, where the triangle inequality shows that suffices.
     anchors = points[: k // _POINTS_PER_ANCHOR]
     circles, radii = _search_all(anchors, points, reach)
     anchor, offset = (column[:, 0] for column in _search_all(state, anchors, 1))
@@ -78,7 +78,7 @@ def _search_all(state: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tens
     for chunk in state.split(max(CHUNK_ENTRIES // max(len(points), count * points.shape[1]), 64)):
         ranks = torch.addmm(squares, chunk.detach(), points.T, alpha=-2)
         index = ranks.topk(count, largest=False).indices if count > 1 else ranks.min(1, keepdim=True).indices
-        # The product only ranks. Differences make a state's distance from itself exactly zero.
+        # The product only ranks the points. Distances come from differences, so that a state's own is exactly zero.
         found.append((index, (points[index] - chunk[:, None]).square().sum(2)))
     indices, distances = zip(*found, strict=True)
     return torch.cat(indices), torch.cat(distances)

@@ -11,14 +11,16 @@ from torchvfa.inputs import as_matrix, as_vector, check_count, check_entries
 from torchvfa.nn.interpolators.base import Interpolator, Stencil
 from torchvfa.nn.interpolators.points import nearest, spread_out_rows
 
+_SETTLED_POINTS = 256  # the warp is chosen again until there are this many, since fewer may come from one trajectory
+
 
 class Scattered(Interpolator, abstract=True):
     """An interpolator that weighs the nearest basis points.
 
     Args:
         points: ``(k, d)`` fixed basis points. By default the method that owns the interpolator grows them from data.
-        scale: ``(d,)``, the length that counts as one in each coordinate. By default, the points' standard deviation,
-            after a `Warp` of the first states that it grows from.
+        scale: ``(d,)``, the unit of length of each state variable. By default, the points' standard deviation, after
+            a `Warp` that is chosen from the first states.
     """
 
     frame: Tensor  # (2, d): the origin and the inverse lengths
@@ -41,8 +43,10 @@ class Scattered(Interpolator, abstract=True):
         if self.points is not None or count <= 0:
             return None
         present = self.basis.view(-1, state.shape[1])
-        if not len(present) and self.scale is None:
-            self.warp = Warp.of(state)
+        if len(present) < _SETTLED_POINTS and self.scale is None:
+            self.warp = Warp.of(torch.cat([present, state]))
+            if len(present):
+                self._place(present)
         added = state[spread_out_rows(self.warp(state), count, generator, present=self.warp(present))]
         if not len(added):
             return None
@@ -89,7 +93,7 @@ class Shepard(Scattered):
     Args:
         points: ``(k, d)`` fixed basis points. By default the method that owns the interpolator grows them from data.
         neighbors: How many points share the weight.
-        scale: ``(d,)``, the length that counts as one in each coordinate. By default, the points' standard deviation.
+        scale: ``(d,)``, the unit of length of each state variable. By default, the points' standard deviation.
     """
 
     def __init__(self, points: Any = None, *, neighbors: int = 8, scale: Any = None) -> None:
@@ -100,7 +104,7 @@ class Shepard(Scattered):
         index, distances = self._nearest(state, self.neighbors + 1)
         closeness = distances.clamp_min(1e-100).rsqrt()
         if index.shape[1] > self.neighbors:
-            # The slack leaves some weight to neighbours that are all as far as the point left out.
+            # The factor just below 1 keeps the weights positive if all neighbours are as far as the point left out.
             index, closeness = index[:, :-1], (closeness[:, :-1] - (1 - 1e-9) * closeness[:, -1:]).clamp_min(0)
         weights = closeness.square()
         weights = weights * (weights > 1e-30 * weights[:, :1])
