@@ -13,7 +13,6 @@ _GROUP = 4  # rows that the BLAS kernel multiplies at once
 CACHED_ENTRIES = 2**16  # what stays in a core's cache between two operations
 _FEW_ROWS = 20  # up to this many rows, a product in cache-sized pieces is faster: 1.7 times for four at 2,000 × 8,000
 _GRAM_BLOCK = 96  # columns: narrow enough to skip most of a triangle, and wide enough for a fast product
-_CHOLESKY_BLOCK = 192  # likewise
 _JITTER = 1e-6  # times the mean diagonal: keeps the weights small enough to be summed accurately in float32
 
 
@@ -56,22 +55,6 @@ def add_gram(total: Tensor, features: Tensor) -> Tensor:
     return total
 
 
-def factorize(matrix: Tensor) -> bool:
-    """Overwrite a lower triangle with its Cholesky factor, and return whether it is positive definite.
-
-    Nearly all of the work is in matrix products, which run faster than LAPACK's factorisation and copy nothing.
-    """
-    for start in range(0, len(matrix), _CHOLESKY_BLOCK):
-        end = start + _CHOLESKY_BLOCK
-        panel = matrix[start:, start:end].addmm_(matrix[start:, :start], matrix[start:end, :start].mT, alpha=-1)
-        corner, failed = torch.linalg.cholesky_ex(panel[:_CHOLESKY_BLOCK])
-        if failed:
-            return False
-        panel[:_CHOLESKY_BLOCK] = corner
-        panel[_CHOLESKY_BLOCK:] = torch.linalg.solve_triangular(corner, panel[_CHOLESKY_BLOCK:].mT, upper=False).mT
-    return True
-
-
 def cholesky_solver(factor: Tensor) -> Operator:
     """The function that applies (LLᵀ)⁻¹ to a vector or a matrix.
 
@@ -80,7 +63,7 @@ def cholesky_solver(factor: Tensor) -> Operator:
     """
 
     def solve(b: Tensor) -> Tensor:
-        half = torch.linalg.solve_triangular(factor, (b if b.ndim == 2 else b[:, None]).to(factor), upper=False)
+        half = torch.linalg.solve_triangular(factor, (b if b.ndim > 1 else b[:, None]).to(factor), upper=False)
         return torch.linalg.solve_triangular(factor.mT, half, upper=True).reshape(b.shape).to(b)
 
     return solve

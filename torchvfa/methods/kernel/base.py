@@ -22,10 +22,10 @@ from torchvfa.nn.kernels.base import KernelLike, as_kernel
 
 Kernels = KernelLike | Sequence[KernelLike] | None
 
-EXACT_ROWS = 4000
-SPARSE_CENTERS = 1000
-CHUNK_ROWS = 2048
-_LOW_END = 0.02  # a quantile, since the very least value is often a ripple
+EXACT_ROWS = 4000  # the most transitions of an exact fit, whose kernel matrix then takes 128 MB
+SPARSE_CENTERS = 1000  # a sparse fit of a million transitions then takes about a minute
+CHUNK_ROWS = 2048  # transitions whose features are held at once: 16 MB with 1,000 centres
+_LOW_END = 0.02  # the quantile that counts as the low end of the values. Their minimum is often an artefact of the fit
 
 
 class KernelMethod(Method, abstract=True):
@@ -35,20 +35,20 @@ class KernelMethod(Method, abstract=True):
         kernel: Any function from ``(n, d)`` and ``(m, d)`` states to ``(n, m)`` values, or a list of them to choose
             from by held-out error. None is a Gaussian with tuned widths. The method works on its own float64 copy.
         gamma, n_actions, model, seed: As for `Method`.
-        max_centers: The method is exact up to this many rows, and sparse, with at most this many centres, above.
-            By default it is exact up to 4,000 rows and has at most 1,000 centres above.
-        tolerance: Makes the method sparse at any size. A state becomes a centre only if the centres miss more than
-            this share of its k(s, s).
+        max_centers: The method is exact up to this many transitions. With more it is sparse, with at most this many
+            centres. By default it is exact up to 4,000 transitions, and has at most 1,000 centres beyond.
+        tolerance: Makes the method sparse at any size. A state becomes a centre only if its squared distance from the
+            span of the centres is more than this share of k(s, s): the test of approximate linear dependence.
 
     Attributes:
         weights: ``(m,)``. Empty until there has been data.
-        prior_mean: A constant that is added to every value, and is what remains far from the data.
-        support: Where the data of the last ``fit`` tried each action. An untried one is valued below the rest.
+        prior_mean: A constant that is added to every value, and so the value far from the data.
+        support: Where the data of the last ``fit`` tried each action. An untried action is valued below the others.
     """
 
     weights: Tensor
     prior_mean: Tensor
-    rows: Tensor  # the table of the steps that the method keeps: all of them, or a sample
+    rows: Tensor  # the `Steps.table` of the transitions that the method keeps: all of them, or a sample
 
     def __init__(
         self,
@@ -103,11 +103,11 @@ class KernelMethod(Method, abstract=True):
         return self.support.lower(self._estimates(state), state)
 
     def _estimates(self, state: Tensor) -> Tensor:
-        """The values, whether or not the data have tried the actions."""
+        """The values before untried actions are lowered."""
         return self._expand(state, self.weights) + self.prior_mean
 
     def _support_of(self, sample: Steps) -> Support:
-        """Where each action was tried. Under a kernel between actions, trying one says something of the others."""
+        """Where each action was tried. With a kernel between actions, no action counts as untried."""
         shares = self.dictionary.action_gram.tril(-1).any()
         return Support.of(sample.state, None if shares else sample.action, self.n_actions)
 
@@ -153,7 +153,7 @@ class KernelMethod(Method, abstract=True):
         return candidates
 
     def _actions(self) -> Tensor:
-        """Each output's action as a row of numbers: its index, or its vector in a Box space."""
+        """Each output's action as a vector: its index, or its point in a Box space."""
         return (self.bound_spaces.actions if self.n_actions else ActionSpace(1)).vectors().to(self.device)
 
     def _steps(self, data: Transitions, policy: Policy | None) -> Steps:
@@ -163,7 +163,7 @@ class KernelMethod(Method, abstract=True):
         return (self._steps(batch, policy) for batch in batches)
 
     def _survey(self, stream: Iterable[Steps], ranks: Communicator) -> tuple[int, Steps]:
-        """The number of rows, and enough of them to choose centres from: all, if the fit can be exact."""
+        """The number of transitions, and a sample to choose centres from: all of them, if the fit can be exact."""
         count, sample = survey(stream, max(2 * EXACT_ROWS, 4 * self._capacity), self._generator())
         ranks.check_same((count, sample.thinned(16).table.tolist()))
         return count, sample
@@ -176,7 +176,7 @@ class KernelMethod(Method, abstract=True):
         return self.max_centers or SPARSE_CENTERS
 
     def _tolerance_for(self, noise: float, dictionary: Dictionary, sample: Steps) -> float:
-        """How closely the centres must cover the data: by default, to well below what a regulariser hides."""
+        """The dictionary's tolerance. By default it is so far below the regulariser that it changes no value."""
         size = float(dictionary.diagonal(sample.thinned(256).point).mean())
         default = 1e-6 * min(noise / size, 1) if size else 0
         return max(default if self.tolerance is None else self.tolerance, FINEST)
@@ -186,7 +186,7 @@ class KernelMethod(Method, abstract=True):
         check_memory(f"A kernel fit with {weights:,} weights", matrices * weights**2, remedy, device=self.device)
 
     def _report(self, sample: Steps) -> Diagnostics:
-        """The size of the dictionary, and the RMS TD error on up to 128 rows."""
+        """The size of the dictionary, and the RMS TD error on up to 128 transitions."""
         errors = sample.reward
         if len(self.weights) and len(sample := sample.thinned(128)):
             now, after = self.dictionary.apply_to(torch.cat([sample.point, sample.next_point]), self.weights).chunk(2)
@@ -198,7 +198,7 @@ class KernelMethod(Method, abstract=True):
 
 
 def pessimistic_prior_mean(reward: Tensor, terminated: Tensor, gamma: float) -> Tensor:
-    """The lesser of the median reward for ever and the mean last reward: a first guess that attracts no policy."""
+    """A low first guess of the prior mean: the median reward for ever, or the mean terminal reward if that is less."""
     forever = reward.median() / (1 - gamma) if gamma < 1 else reward.new_zeros(())
     return forever.minimum(reward[terminated].mean()) if terminated.any() else forever
 
@@ -206,12 +206,12 @@ def pessimistic_prior_mean(reward: Tensor, terminated: Tensor, gamma: float) -> 
 def prior_shift(values: Tensor, kept: Tensor) -> Tensor:
     """How far to move a prior mean, so that it lies at the low end of the values that it leads to.
 
-    A regulariser pulls each step towards the prior mean. One that is pessimistic by a whole horizon of rewards would
-    swamp the values, and one that is above them would reward leaving the data.
+    A regulariser pulls every backup towards the prior mean. A prior mean far below the values would dominate them, and
+    one above them would reward a policy for leaving the data.
 
     Args:
-        values: At the data, less the prior mean.
-        kept: The share of each that comes from the data, so that it falls by this much when the prior mean rises by 1.
+        values: The values at the data, minus the prior mean.
+        kept: The share of each value that comes from the data. ``values`` fall by this if the prior mean rises by 1.
     """
-    usable = kept > 1e-9  # the rest say nothing of the prior mean, or come from a model that diverges
+    usable = kept > 1e-9  # the others do not depend on the data, or come from a model that diverges
     return (values / kept)[usable].quantile(_LOW_END) if 2 * usable.sum() > len(kept) else values.new_zeros(())

@@ -1,4 +1,4 @@
-"""Centres, and the features that a kernel has on them."""
+"""A dictionary of centres, and the orthonormal features that a kernel has on them."""
 
 import math
 
@@ -10,11 +10,11 @@ from torchvfa.nn.kernels import Kernel
 from torchvfa.serialization import FittedModule
 
 FINEST = 1e-10  # below this share of k(x, x), a residual is rounding error
-_CANDIDATES = 96
+_CANDIDATES = 96  # pivots tried at once: enough for a fast matrix product, and few enough to be mostly independent
 
 
 class Dictionary(FittedModule):
-    """A kernel on points (see `Steps`), and a set of centres.
+    """A kernel on points, which are states with weights on the actions (see `steps`), and a set of centres.
 
     Args:
         kernel: The kernel on states.
@@ -23,7 +23,7 @@ class Dictionary(FittedModule):
     Attributes:
         centers: ``(m, d + outputs)`` points.
         factor: L, the Cholesky factor of the centres' Gram matrix. It is empty in an exact method, where every
-            sample is a centre and nothing is projected.
+            transition is a centre and nothing is projected.
     """
 
     action_gram: Tensor
@@ -89,7 +89,7 @@ class Dictionary(FittedModule):
         return torch.linalg.solve_triangular(self.factor.mT, columns, upper=True).reshape(weights.shape).contiguous()
 
     def cover(self, points: Tensor, tolerance: float, limit: int) -> Tensor:
-        """Admit points as centres until none is left uncovered or there are ``limit``, and return their features.
+        """Add points as centres until all are covered or there are ``limit`` centres. Return the points' features.
 
         A point is covered when it is approximately linearly dependent on the centres: its squared distance from
         their span, k(x, x) − ‖z‖², is at most ``tolerance``·k(x, x). This is a randomly pivoted Cholesky
@@ -133,16 +133,16 @@ class Dictionary(FittedModule):
         return columns[: len(self)].mT
 
     def resolves(self, noise: float, points: Tensor) -> bool:
-        """Whether a regulariser stands out from the rounding error in the points' Gram matrix."""
+        """Whether a regulariser is larger than the rounding error in the points' Gram matrix."""
         return bool(noise > FINEST * self.diagonal(points).mean())
 
     def gaps(self, points: Tensor, features: Tensor) -> Tensor:
-        """The share of each point's k(x, x) that its ``features`` miss."""
+        """Each point's squared distance from the span of the centres, as a share of its k(x, x)."""
         diagonal = self.diagonal(points)
         return (diagonal - features.square().sum(1)) / diagonal.clamp_min(math.ulp(0))
 
     def truncate(self, size: int) -> None:
-        """Keep the first ``size`` centres. Features lose their later columns and nothing else."""
+        """Keep the first ``size`` centres. The first ``size`` features stay as they are."""
         self.centers, self.factor = self.centers[:size].clone(), self.factor[:size, :size].clone()
 
 

@@ -1,4 +1,4 @@
-"""A Gaussian-process model of an environment: where an action leads, what it pays and whether the episode ends."""
+"""A Gaussian-process model of an environment's next state, reward and termination."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,17 @@ from torchvfa.methods.kernel.base import CHUNK_ROWS
 from torchvfa.methods.kernel.gptd import GPTD
 from torchvfa.serialization import FittedModule
 
-_NEIGHBOURS = 4
+_NEIGHBOURS = 4  # transitions that bound the probability of termination: enough to surround a state in the plane
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Predictions for ``n`` steps. The next state is Gaussian, with independent coordinates.
+    """Predictions for ``n`` transitions. The next state is Gaussian, with independent state variables.
 
     Attributes:
         mean, variance: ``(n, d)``.
         reward: ``(n,)``, the expected reward.
-        alive: ``(n,)``, the chance that the episode goes on.
+        alive: ``(n,)``, the probability that the episode goes on.
     """
 
     mean: Tensor
@@ -62,9 +62,9 @@ class Regressor(FittedModule):
 
 
 class Dynamics(FittedModule):
-    """One GP on (state, action) for each coordinate's change, and others for the reward and for termination.
+    """One GP on (state, action) for the change in each state variable, and others for the reward and for termination.
 
-    A last step often pays quite differently from the others, so it has its own GP for the reward.
+    The reward of a terminal transition often differs from the others, so it has a GP of its own.
     """
 
     inputs: Tensor
@@ -80,10 +80,9 @@ class Dynamics(FittedModule):
     def fit(self, data: Transitions, action: Tensor) -> None:
         """Learn from ``data``, whose actions are the ``(n, a)`` vectors in ``action``."""
         x, ended = torch.cat([data.state.double(), action], 1), data.terminated
-        moves = ~ended if not ended.all() else ended  # a terminal row's next state may be a placeholder
-        glitch = (
-            is_outlier(torch.cat([data.state, data.next_state])).view(2, -1).any(0)
-        )  # its jump would pass for noise
+        moves = ~ended if not ended.all() else ended  # a terminal transition's next state may be a placeholder
+        # The jump to or from an outlier would be mistaken for noise.
+        glitch = is_outlier(torch.cat([data.state, data.next_state])).view(2, -1).any(0)
         moves = moves & ~glitch if (moves & ~glitch).any() else moves
         for regressor, change in zip(self._changes(), (data.next_state.double() - data.state).T, strict=True):
             regressor.fit(x[moves], change[moves])
@@ -101,7 +100,7 @@ class Dynamics(FittedModule):
         variance = torch.stack([regressor.variance(x) for regressor in self._changes()], 1)
         ends = self.termination(x).clamp(0, 1)
         if self.termination.varies:
-            # A GP ripples on either side of a step, and a ripple would pass for a way out of the episode.
+            # A GP oscillates on either side of a jump, and a policy would take that for a way to end the episode.
             widths = self.termination.process.fitted_kernel.widths_at(x[:1])
             assert widths is not None
             distance = torch.cdist(x / widths, self.inputs / widths, compute_mode="donot_use_mm_for_euclid_dist")

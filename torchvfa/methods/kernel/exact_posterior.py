@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from torchvfa.data.sampling import spread_rows
-from torchvfa.linalg import Operator, cholesky_solver, factorize
+from torchvfa.linalg import Operator, cholesky_solver
 from torchvfa.methods.kernel.dictionary import FINEST, Dictionary
-from torchvfa.methods.kernel.matrices import solver
+from torchvfa.methods.kernel.matrices import factorize, solver
 from torchvfa.methods.kernel.observations import Observations
 
-_PANEL_ENTRIES = 2**19
-_ITERATIVE_ROWS = 600
-_LOW_RANK_ROWS = 2000
-_PRECISION = 3e-10
+_PANEL_ENTRIES = 2**19  # 4 MB, which stays in the cache
+_ITERATIVE_ROWS = 600  # with fewer transitions, a float64 factorisation is the fastest
+_LOW_RANK_ROWS = 2000  # with fewer, a float32 factorisation costs less than a pivoted one
+_PRECISION = 3e-10  # the relative residual at which the mean agrees with a direct solve to about 1e-9
 
 
 class Gram:
@@ -49,9 +49,9 @@ def covariance(gram: Tensor, observations: Observations) -> Tensor:
 def posterior_weights(dictionary: Dictionary, observations: Observations, noise: float) -> tuple[Tensor, int]:
     """Aᵀ(A·K·Aᵀ + σ²I)⁻¹·target, and the number of conjugate-gradient steps that gave it (zero if Cholesky did).
 
-    The preconditioners are tried from the cheapest up. Each is given up once it falls behind what the next would cost.
-    On 4,000 transitions the low-rank one makes a fit 3.3 times as fast in 2 coordinates, and the float32 one 1.7 times
-    in 10.
+    The preconditioners are tried from the cheapest up, and each is abandoned once it converges too slowly to beat the
+    next. On 4,000 transitions, the low-rank one makes a fit 3.3 times as fast with 2 state variables, and the float32
+    one 1.7 times as fast with 10.
     """
     gram, target = Gram(dictionary, observations.points), observations.target
 
@@ -70,9 +70,9 @@ def posterior_weights(dictionary: Dictionary, observations: Observations, noise:
 
 
 def _low_rank(dictionary: Dictionary, observations: Observations, noise: float) -> Operator | None:
-    """The inverse of a pivoted Cholesky approximation, unless what that misses is large beside the noise."""
+    """The inverse of a pivoted Cholesky approximation, or None if its error is large beside the noise."""
     points, size = observations.points, len(observations.target) // 16
-    for rows in (spread_rows(len(points), 2 * size, points.device), slice(None)):  # a trial spares hopeless work
+    for rows in (spread_rows(len(points), 2 * size, points.device), slice(None)):  # try a sample first
         diagonal = dictionary.diagonal(points[rows])
         tolerance = min(max(0.01 * noise / float(diagonal.mean()), FINEST), 0.01)
         features = dictionary.blank().cover(points[rows], tolerance, min(size, len(diagonal) // 4))
@@ -85,7 +85,7 @@ def _low_rank(dictionary: Dictionary, observations: Observations, noise: float) 
 
 
 def _single(gram: Gram, observations: Observations, noise: float) -> Operator | None:
-    """The inverse by a Cholesky factorisation in single precision, if that has one."""
+    """The inverse by a Cholesky factorisation in single precision, or None if that fails."""
     matrix = covariance(gram.dense(torch.float32, upper=not observations.direct), observations)
     matrix += 1e-9 * noise  # keeps subnormal numbers, which are slow, out of the factor
     matrix.diagonal().add_(noise)

@@ -23,18 +23,18 @@ from torchvfa.methods.kernel.steps import state_points
 from torchvfa.methods.kernel.tuning import Widths, open_parts
 from torchvfa.nn.kernels import GaussianKernel
 
-_MODEL_ROWS = 4000
-_MODEL_CENTERS = 300
-_MAX_ITERATIONS = 30
-_SETTLED = 1e-3
-_SPACINGS = 1.7  # the default width, in distances between neighbouring support states
-_FINITE_SPACINGS = 0.7  # and where those repeat, so that each can have a value of its own
-_FINEST = 30  # spacings across a coordinate. Narrower kernels fall into the gaps of a random sample
-_NOISE = 0.05
+_MODEL_ROWS = 4000  # transitions for the dynamics, which are smooth and need far fewer than the values...
+_MODEL_CENTERS = 300  # ...and fewer centres too. Every prediction evaluates d + 3 of these GPs
+_MAX_ITERATIONS = 30  # ends a cycle of policies, with a warning
+_SETTLED = 1e-3  # the mean change at which it has converged, as a share of the values' standard deviation
+_SPACINGS = 1.7  # the default width, in distances between neighbouring support states, so that V is smooth across gaps
+_FINITE_SPACINGS = 0.7  # the same on a finite task, so that each state can have a value of its own
+_FINEST = 30  # the most spacings across a state variable. Narrower kernels fall into the gaps of a random sample
+_NOISE = 0.05  # lets V smooth over a jump rather than oscillate around it
 
 
 class GPRL(KernelMethod):
-    """Learn GP dynamics, then iterate policies in that model, with V a second GP through support states.
+    """Learn GP dynamics, then run policy iteration in that model, with V a second GP on a set of support states.
 
     An evaluation solves w = (K + σ²I − γW)⁻¹r, where W = E[k(s′, ·)] is in closed form. An improvement maximises
     Q(s, a) = r(s, a) + γ·E[V(s′)] at each support state, over all of a Box action space. Data without actions give V.
@@ -49,7 +49,7 @@ class GPRL(KernelMethod):
         max_centers: The most support states. Each GP of the dynamics has at most 300 centres.
 
     Attributes:
-        warp: What states pass through before V's kernel and the dynamics, unless a width was given.
+        warp: The transform of the states before V's kernel and the dynamics, unless a width was given.
     """
 
     controls = True
@@ -144,12 +144,12 @@ class GPRL(KernelMethod):
         }
 
     def _outcomes(self, state: Tensor, actions: Tensor | None = None) -> Forecast:
-        """The predictions for ``(k, n, a)`` actions, by default those of the grid, in k blocks of n states."""
+        """The predictions for ``(k, n, a)`` actions, by default those of the grid, as k blocks of n states."""
         actions = self._actions()[:, None].expand(-1, len(state), -1) if actions is None else actions
         return self.dynamics(self.warp(state).repeat(len(actions), 1), actions.flatten(0, 1))
 
     def _expected_kernel(self, outcome: Forecast) -> Tensor:
-        """W, with zero rows where the episode ends."""
+        """W = E[k(s′, ·)], times the probability that the episode goes on."""
         assert isinstance(self.fitted_kernel, GaussianKernel)
         return outcome.alive[:, None] * self.fitted_kernel.expected(outcome.mean, outcome.variance, self.centers)
 
@@ -159,7 +159,7 @@ class GPRL(KernelMethod):
         return (outcomes.reward + self.gamma * (outcomes.alive * self.prior_mean + expected)).view(-1, n).T
 
     def _evaluate(self, outcomes: Forecast, probs: Tensor) -> tuple[Tensor, Diagnostics]:
-        """Set V to the value of meeting ``outcomes`` with the given probs, and return it at the support states."""
+        """Set V to the value of a policy that reaches ``outcomes`` with ``probs``. Return it at the support states."""
         gram = self.fitted_kernel.gram(self.centers, self.centers)
         expected, rewards = torch.zeros_like(gram), gram.new_zeros(len(gram), 2)
         for outcome, chance in zip(outcomes.split(len(gram)), probs.T, strict=True):
@@ -173,7 +173,7 @@ class GPRL(KernelMethod):
         return gram @ self.weights + self.prior_mean, report
 
     def _improve(self, state: Tensor, outcomes: Forecast, mask: Tensor | None) -> Tensor:
-        """The best legal actions on the grid, refined where any real action may be taken."""
+        """The best legal actions on the grid, refined between its points if the action space is continuous."""
         actions = self.bound_spaces.actions
         chosen = self._actions()[greedy_actions(self._backups(outcomes, len(state)), self.support.legal(state, mask))]
         if mask is not None or not actions.is_real:

@@ -16,10 +16,10 @@ from torchvfa.nn.interpolators import NearestNeighbor
 
 
 class GPSARSA(GPTD):
-    """`GPTD` on Q, which bootstraps from the action that the data took next. Under a loop, that improves the policy.
+    """`GPTD` on Q, which bootstraps from the action that the data took next. In a training loop, that is SARSA.
 
-    Where the data has no next action, as at a time limit, ``fit`` takes those of the nearest state in the data, and
-    ``update`` the greedy one. The arguments are those of `GPTD`, and ``n_actions`` is inferred by default.
+    Where the data have no next action, as at a time limit, ``fit`` uses the actions logged in the nearest state, and
+    ``update`` the greedy action. The arguments are those of `GPTD`, and ``n_actions`` is inferred by default.
     """
 
     controls = True
@@ -40,7 +40,7 @@ class GPSARSA(GPTD):
         return diagnostics
 
     def _stream(self, batches: Iterable[Transitions], policy: Policy | None) -> Iterator[Steps]:
-        """A batch's last row finds its next action in the batch that follows."""
+        """The last transition of a batch takes its next action from the following batch."""
         for batch, following in itertools.pairwise(itertools.chain(batches, [None])):
             assert batch is not None
             rows = batch if following is None else Transitions.cat([batch, following[:1]], renumber=False)
@@ -55,7 +55,7 @@ class GPSARSA(GPTD):
 
 
 class _LoggedPolicy(MaskedPolicy):
-    """Takes each legal action as often as the data do in their nearest state. Shuffled data hold the very same one."""
+    """Takes each legal action as often as the data do in the nearest logged state."""
 
     def __init__(self, data: Transitions, n_actions: int) -> None:
         assert data.action is not None

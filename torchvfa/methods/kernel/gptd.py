@@ -25,9 +25,9 @@ from torchvfa.methods.kernel.sparse_posterior import SparsePosterior
 from torchvfa.methods.kernel.steps import Steps, regroup, survey
 from torchvfa.methods.kernel.tuning import TUNING_ROWS, open_parts
 
-_ONLINE_EXACT_ROWS = 500
-_EXACT_CUTS = 500  # each costs the exact form a solve of its own
-_RETURN_ROWS = 2**16
+_ONLINE_EXACT_ROWS = 500  # up to here, solving afresh in every update takes only milliseconds
+_EXACT_CUTS = 500  # each truncated trajectory adds a right-hand side to the exact solve
+_RETURN_ROWS = 2**16  # transitions whose returns are summed at once for tuning. A chunk's end truncates one trajectory
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,18 @@ class _Settings:
 class GPTD(KernelMethod):
     """The posterior of a Gaussian process V, given r = H·V + noise.
 
-    ``fit`` is exact on small data. ``update`` is the online sparse form: it adds rows, and centres, to whatever was
-    learned before. Widths and noise that are None are tuned by marginal likelihood, in ``update`` each time that the
-    rows have doubled, up to a few thousand.
+    ``fit`` is exact on small data. ``update`` is the online sparse form, which adds transitions and centres to what was
+    learned before. Widths and noise that are None are tuned by marginal likelihood. ``update`` tunes them again each
+    time that the number of transitions has doubled, up to a few thousand.
 
     Args:
         kernel, gamma, n_actions, max_centers, tolerance, model, seed: As for `KernelMethod`.
         noise: σ². When it is given, the prior is the kernel itself, with mean zero. When it is tuned, so are
             `prior_mean` and a factor on the whole covariance, which scales `variance` but not the mean.
-        noise_model: "returns" is regression on returns, which bootstrap from V where a trajectory is cut off. The
-            papers' models are "monte_carlo", noise σ²HHᵀ, and "white", σ²I. The first is the same on episodes that
-            terminate. Under random transitions it is biased by every cut, and the second always.
+        noise_model: "returns" is regression on returns, which bootstrap from V where a trajectory is truncated.
+            The papers' models are "monte_carlo", with noise σ²HHᵀ, and "white", with σ²I. "monte_carlo" is the same as
+            "returns" on episodes that terminate. If transitions are stochastic, it is biased by every truncation, and
+            "white" is always biased.
         forgetting: The share of its weight that older data loses at each ``update``, for a policy that changes.
     """
 
@@ -189,7 +190,7 @@ class GPTD(KernelMethod):
         self.posterior.add(self.dictionary, steps, self.gamma, limit=self._capacity, counted=counted)
 
     def _tune(self, stream: Callable[[], Iterable[Steps]], count: int) -> None:
-        """Choose a dictionary, with no centres yet, and the settings."""
+        """Choose the kernel, as a dictionary with no centres yet, and the other hyperparameters."""
         candidates, self._choice, tuned = self._candidates(), 0, Tuned(self.noise or 0.0, 1.0, 0.0)
         if self._is_tuned:
             parts = (
@@ -224,7 +225,7 @@ class GPTD(KernelMethod):
         self.dictionary.cover(sample.thinned(4 * self._capacity).point, tolerance, self._capacity)
 
     def _solve_sparse(self, sample: Steps, history: Steps | None) -> Diagnostics:
-        """Find the weights, and keep the ``history`` of all rows if tuning may still gain from more of them."""
+        """Find the weights, and keep the ``history`` of all transitions if a later update may tune again."""
         self.weights = self.dictionary.unwhiten(self.posterior.mean(self._settings.noise, self.gamma))
         keep = history is not None and self._is_tuned and self._settings.rows < TUNING_ROWS
         self.rows = history.table if history is not None and keep else self.rows.new_empty(0)
@@ -234,7 +235,7 @@ class GPTD(KernelMethod):
         return super()._report(sample) | ({"model/noise": self._settings.noise} if self._settings.rows else {})
 
     def _has_noise(self, sample: Steps) -> bool:
-        """Whether σ² stands out from rounding. If not, only a dictionary can deal with states that repeat."""
+        """Whether σ² exceeds the rounding error. If not, repeated states need the sparse form."""
         return self.dictionary.resolves(self._settings.noise, sample.thinned(256).point)
 
     @property
@@ -256,7 +257,7 @@ class GPTD(KernelMethod):
 
 
 def _cuts(steps: Steps) -> int:
-    """The number of trajectories that stop without terminating."""
+    """The number of truncated trajectories: those that stop without terminating."""
     return int((steps.alive & ~steps.continues).sum())
 
 

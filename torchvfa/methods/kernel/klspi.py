@@ -1,41 +1,80 @@
 """Kernel least-squares policy iteration (Xu, Hu & Lu, 2007)."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 from torch import Tensor
 
-from torchvfa.data import Batches, Policy, Spaces
+from torchvfa.data import Batches, MaskedPolicy, Policy, Spaces
 from torchvfa.data.policies import UniformPolicy
-from torchvfa.functional import Bounds, clip_in_order, return_bounds
+from torchvfa.functional import Bounds, clip_in_order, greedy_actions, return_bounds
 from torchvfa.inputs import check_number
 from torchvfa.methods.core import Diagnostics
 from torchvfa.methods.core.diagnostics import CONVERGED
 from torchvfa.methods.core.support import Support
 from torchvfa.methods.kernel.base import KernelMethod, Kernels, pessimistic_prior_mean
+from torchvfa.methods.kernel.dictionary import Dictionary
 from torchvfa.methods.kernel.lspi import DictionaryLSPI
 from torchvfa.methods.kernel.model_selection import choose_kernel
-from torchvfa.methods.kernel.steps import state_points
-from torchvfa.methods.kernel.tuning import TUNING_ROWS
+from torchvfa.methods.kernel.steps import Steps, state_points
+from torchvfa.methods.kernel.tuning import TUNING_ROWS, open_parts, scaled_widths
 
-_NOISES = (1, 0.3, 0.1, 0.03, 0.01)
+_NOISES = (1, 0.3, 0.1, 0.03, 0.01)  # times k(s, s). Close enough for each policy to start the next
+_EVALUATION_NOISE = 0.1  # a given policy's successors lie off the data too, and there is no optimality error to go by
+_NARROWING = 0.65  # about doubles the number of centres on a two-dimensional task
+_CLEAR_GAIN = 0.95  # a narrower kernel must get below this share of the error, since more weights always gain a little
+_TRANSITIONS_PER_WEIGHT = 2  # with fewer, the optimality error on the data falls merely because the fit interpolates
+_ERROR = "value/optimality_error"
+
+
+class _Solution(NamedTuple):
+    """The result of policy iteration on one dictionary.
+
+    Attributes:
+        weights: ``(m, n_actions)``, on the dictionary's features.
+        stage: The regulariser's place in the sequence that was tried.
+    """
+
+    dictionary: Dictionary
+    weights: Tensor
+    prior_mean: Tensor
+    stage: int
+    diagnostics: Diagnostics
+
+    def improves_on(self, other: "_Solution") -> bool:
+        """Whether this one has converged, and to a clearly smaller optimality error."""
+        error, other_error = (solution.diagnostics[_ERROR] for solution in (self, other))
+        return bool(self.diagnostics[CONVERGED]) and error < _CLEAR_GAIN * other_error
+
+
+class _GreedyPolicy(MaskedPolicy):
+    """The greedy policy of a solution."""
+
+    def __init__(self, solution: _Solution) -> None:
+        self._solution = solution
+
+    def __call__(self, state: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        features = self._solution.dictionary.features(state_points(state))
+        return greedy_actions(features @ self._solution.weights, action_mask)
 
 
 class KLSPI(KernelMethod):
     """`policy_iteration` with `LSTD`, on the features of a dictionary of states. Each action has its own weights.
 
     Args:
-        kernel, gamma, seed: As for `KernelMethod`. Open widths are tuned as by `KernelModel`, for a random policy.
-        noise: Each evaluation is a `KernelModel` with both regularisers at this value. Greedy successors lie off the
-            data, so None starts high, and falls while that helps with the optimality equation. It also
-            moves Q's prior mean from zero to the low end of the values.
+        kernel, gamma, seed: As for `KernelMethod`. Widths that are None are tuned as by `KernelModel` for the uniform
+            policy. Optimal values have sharper ridges, so narrower ones are used if they lower the optimality error.
+        noise: The regulariser. Each evaluation is a `KernelModel` with both regularisers at this value. None starts
+            with a strong one, because greedy successors lie off the data, and lowers it while the optimality error
+            falls. None also moves Q's prior mean from zero to the low end of the values.
         n_actions: By default, inferred from the data.
         max_centers: The most states in the dictionary.
-        tolerance: A state joins the dictionary only if that misses more than this share of its k(s, s).
+        tolerance: A state joins the dictionary only if the centres miss more than this share of its k(s, s).
 
     Attributes:
         weights: ``(m, n_actions)``.
-        bounds: The values that the rewards allow, to which a tuned ``noise`` keeps Q. Otherwise it is empty.
+        bounds: The range of returns that the rewards allow, to which Q is clipped. Empty if ``noise`` is given.
     """
 
     controls = True
@@ -70,38 +109,75 @@ class KLSPI(KernelMethod):
         return clip_in_order(q, *self.bounds) if len(self.bounds) else q
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
-        uniform = UniformPolicy(len(self._actions()))
-        count, sample = self._survey(self._stream(batches, policy or uniform), batches.communicator)
+        n_actions = len(self._actions())
+        count, sample = self._survey(self._stream(batches, policy or UniformPolicy(n_actions)), batches.communicator)
         candidates, small = self._candidates(), sample.thinned(TUNING_ROWS)
         choice = choose_kernel(candidates, small, self.gamma, self._capacity, centered=sample.never_ends(self.gamma))
-        dictionary, points = candidates[choice].on_states(), state_points(sample.state)
-        size = float(dictionary.diagonal(points).mean())
-        noises = [size * share for share in _NOISES] if self.noise is None else [self.noise]
-        self._check_room(min(self._capacity, count) * len(self._actions()), 4)
-        dictionary.cover(points, self._tolerance_for(noises[-1], candidates[choice], small), self._capacity)
-
+        self._check_room(min(self._capacity, count) * n_actions, 4)
         self.support = Support.of(sample.state, sample.action, self.n_actions)
         data = Batches(
             batches.whole() if count == len(sample) else batches,
             self.support.restrict if policy is None else lambda batch: batch,
             communicator=batches.communicator,
         )
-        data.in_memory = count == len(sample)  # beyond that, features are kept only as a stream's are
+        data.in_memory = count == len(sample)  # otherwise only as many features are cached as for a stream
         bounds = reduce(Bounds.union, (return_bounds(batch.reward, batch.discount(self.gamma)) for batch in data))
+        solve = partial(self._solve, data=data, count=count, sample=sample, bounds=bounds, policy=policy)
+
+        best, given = solve(self._covering(candidates[choice], sample)), self._state_kernel(choice)
+        if policy is None and open_parts(given):
+            kernel = scaled_widths(best.dictionary.kernel, given, _NARROWING)
+            narrower = self._covering(Dictionary(kernel, candidates[choice].action_gram), sample)
+            if len(best.dictionary) < len(narrower) <= count / (_TRANSITIONS_PER_WEIGHT * n_actions):
+                trial = solve(narrower, best)
+                best = trial if trial.improves_on(best) else best
+        self.dictionary, self._choice = best.dictionary, choice
+        self.weights, self.prior_mean = best.dictionary.unwhiten(best.weights), best.prior_mean
+        self.bounds = self.weights.new_tensor(bounds if self.noise is None else [])
+        return best.diagnostics
+
+    def _covering(self, candidate: Dictionary, sample: Steps) -> Dictionary:
+        """A dictionary of states with the candidate's kernel, whose centres cover the sample."""
+        dictionary, points = candidate.on_states(), state_points(sample.state)
+        least_noise = _NOISES[-1] * float(dictionary.diagonal(points).mean()) if self.noise is None else self.noise
+        dictionary.cover(points, self._tolerance_for(least_noise, candidate, sample), self._capacity)
+        return dictionary
+
+    def _solve(
+        self,
+        dictionary: Dictionary,
+        start: _Solution | None = None,
+        *,
+        data: Batches,
+        count: int,
+        sample: Steps,
+        bounds: Bounds,
+        policy: Policy | None,
+    ) -> _Solution:
+        """Evaluate ``policy``, or else run policy iteration under ever weaker regularisers.
+
+        That starts from the policy and the regulariser of ``start``, or else from the uniform policy.
+        """
+        size = float(dictionary.diagonal(state_points(sample.state)).mean())
+        shares = _NOISES[start.stage if start else 0 :] if policy is None else [_EVALUATION_NOISE]
+        noises = [size * share for share in shares] if self.noise is None else [self.noise]
         prior_mean = pessimistic_prior_mean(sample.reward, ~sample.alive, self.gamma) if self.noise is None else None
         with self.device:
-            lspi = DictionaryLSPI(dictionary, data, small, self.gamma, prior_mean, bounds)
-        noise = noises[0 if policy is None else len(noises) // 2]
-        diagnostics = lspi.evaluate(policy or uniform, noise / count) | {"model/noise": noise}
-        weights, self.prior_mean, best = lspi.lstd.weights, lspi.prior_mean, (math.inf, math.inf)
+            lspi = DictionaryLSPI(dictionary, data, sample.thinned(TUNING_ROWS), self.gamma, prior_mean, bounds)
+
+        def solution(diagnostics: Diagnostics, noise: float) -> _Solution:
+            stage = noises.index(noise) + (start.stage if start else 0)
+            return _Solution(
+                dictionary, lspi.lstd.weights, lspi.prior_mean, stage, diagnostics | {"model/noise": noise}
+            )
+
+        first = policy or (_GreedyPolicy(start) if start else UniformPolicy(sample.n_outputs))
+        best, least = solution(lspi.evaluate(first, noises[0] / count), noises[0]), (math.inf, math.inf)
         for noise in noises if policy is None else ():
             last = lspi.improve(noise / count)
-            # Flat values have small errors too, so the error counts against the spread of the values.
-            score = -last[CONVERGED], last["value/optimality_error"] / max(lspi.spread, 1e-300)
-            if score >= best:
+            # Flat values have small errors too, so the error is measured against the spread of the values.
+            score = -last[CONVERGED], last[_ERROR] / max(lspi.spread, 1e-300)
+            if score >= least:
                 break
-            weights, self.prior_mean, best = lspi.lstd.weights, lspi.prior_mean, score
-            diagnostics = last | {"model/noise": noise}
-        self.bounds = weights.new_tensor(bounds if self.noise is None else [])
-        self.dictionary, self._choice, self.weights = dictionary, choice, dictionary.unwhiten(weights)
-        return diagnostics
+            best, least = solution(last, noise), score
+        return best

@@ -6,7 +6,7 @@ from torchvfa.methods.kernel.model import KernelModel
 
 
 class KLSTD(KernelModel):
-    """Kernel LSTD (Xu et al., 2005): `KernelModel` with no regulariser, w = (K − γK′)⁻¹r.
+    """Kernel LSTD (Xu et al., 2005), which is `KernelModel` with no regulariser, w = (K − γK′)⁻¹r.
 
     States that repeat share a centre. If K is numerically singular beyond that, the formula would only amplify noise.
     Then, unless ``tolerance`` is given, the dictionary is cut to the size with the least held-out error, and

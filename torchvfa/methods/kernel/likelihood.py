@@ -12,11 +12,11 @@ from torchvfa.methods.kernel.tuning import TUNING_CENTERS, Spectrum, Widths, ske
 
 @dataclass(frozen=True)
 class Tuned:
-    """The likeliest noise and overall variance for a kernel.
+    """The noise and the overall variance that maximise a kernel's marginal likelihood.
 
     Attributes:
         noise: σ², in the kernel's units.
-        variance: What both the kernel and σ² are multiplied by. It changes no posterior mean.
+        variance: The factor on both the kernel and σ². It changes no posterior mean.
         loss: The negative log likelihood.
     """
 
@@ -26,7 +26,7 @@ class Tuned:
 
 
 def as_regression(steps: Steps, gamma: float, *, white: bool) -> Steps:
-    """Rows that each say, on their own, that reward = V(point) − V(next point) + noise of one variance."""
+    """The transitions as a regression: reward = V(point) − V(next point) + noise of equal variance."""
     weights = slice(steps.state_size, None)
     if white:
         rows = Steps(steps.table.clone(), steps.state_size)
@@ -40,13 +40,13 @@ def as_regression(steps: Steps, gamma: float, *, white: bool) -> Steps:
 
 
 def best_constant(rows: Steps) -> Tensor:
-    """The one value for all states that fits a regression's rows best. Zero if they say nothing about it."""
+    """The constant V that fits a regression best, or zero if all constants fit alike."""
     response = rows.response(1)
     return response @ rows.reward / (response @ response).clamp_min(1e-12)
 
 
 def design(dictionary: Dictionary, rows: Steps, limit: int = TUNING_CENTERS) -> Tensor:
-    """The features of a regression's rows, in a small dictionary."""
+    """A regression's design matrix, on the features of a small dictionary."""
     small, features = sketch(dictionary, rows.point, limit)
     return features - small.features(rows.next_point) if rows.alive.any() else features
 
@@ -60,7 +60,7 @@ def likeliest(features: Tensor, target: Tensor, noise: float | None) -> Tuned:
 
 
 def tune(dictionary: Dictionary, rows: Steps, noise: float | None, limit: int) -> Tuned:
-    """Give the kernel's open widths their likeliest values for up to ``limit`` centres, and return the noise."""
+    """Tune the widths that are None by marginal likelihood, then the noise for up to ``limit`` centres."""
 
     def tuned(size: int) -> Tuned:
         return likeliest(design(dictionary, rows, min(size, limit)), rows.reward, noise)
@@ -85,13 +85,13 @@ def choose_by_likelihood(
 def choose_for_bootstraps(
     candidates: list[Dictionary], rows: Steps, noise: float | None, limit: int
 ) -> tuple[int, Tensor, Tuned]:
-    """The same for returns that a pilot model must complete, since V at their ends is as noisy as they are."""
+    """The same for truncated returns, which a pilot model completes, since V(end) is correlated with their noise."""
     choice = choose_kernel(candidates, rows, 1.0, limit, centered=noise is None)
     pilot = TunedModel(candidates[choice], rows, 1.0, limit, centered=noise is None)
     return choice, pilot.prior_mean, likeliest(pilot.dictionary.features(rows.point), pilot.target, noise)
 
 
 def held_out_error(dictionary: Dictionary, rows: Steps, noise: float) -> float:
-    """The squared error when stretches of consecutive rows are held out in turn."""
+    """The squared error when blocks of consecutive transitions are held out in turn."""
     spectrum = Spectrum(design(dictionary, rows), rows.reward.new_tensor([noise]))
     return float(spectrum.held_out_errors(rows.reward).square().sum())

@@ -1,4 +1,4 @@
-"""KLSPI's iteration, once its dictionary is chosen."""
+"""KLSPI's policy iteration on a fixed dictionary."""
 
 from functools import partial
 
@@ -20,20 +20,21 @@ from torchvfa.methods.kernel.steps import Steps, state_points
 from torchvfa.methods.linear import LSTD
 from torchvfa.methods.linear.batch import room_for
 
-_MAX_ITERATIONS = 15
-_PRIOR_MOVES = 3  # each is exact for its policy, and the policy hardly depends on the last
-_MAX_SWEEPS = 1200  # twelve horizons at γ = 0.99, before extrapolation
-_STEP = 0.7  # part steps damp the oscillations that least squares sets off
-_SETTLED = 0.01  # of the values' size: how far from their limit the sweeps may leave them
+_MAX_ITERATIONS = 15  # few, because each is a full solve, and value iteration takes over from a policy that wavers
+_PRIOR_MOVES = 3  # each move of the prior mean is exact for its policy, and the policy hardly depends on the last one
+_MAX_SWEEPS = 1200  # twelve horizons at γ = 0.99, without extrapolation
+_PATIENCE = 200  # sweeps in which the step has not shrunk: two horizons at γ = 0.99
+_STEP = 0.7  # partial steps damp the oscillations of least-squares value iteration
+_SETTLED = 0.01  # how far from their limit the sweeps may leave the values, as a share of their size
 
 
 class DictionaryLSPI:
-    """Policy iteration on a dictionary's features, for Q less a prior mean.
+    """Policy iteration on a dictionary's features. The weights represent Q minus a prior mean.
 
     Args:
         sample: Some of the ``data``, at which the prior mean is compared with the values.
         prior_mean: A first guess, which then follows the low end of the values. None keeps it at zero.
-        bounds: The values that the rewards allow.
+        bounds: The range of returns that the rewards allow.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class DictionaryLSPI:
             LSTD, lambda state: dictionary.features(state_points(state)), gamma=gamma, n_actions=sample.n_outputs
         )
         self.lstd, self.prior_mean = self._new_lstd(), torch.zeros(()).double() if prior_mean is None else prior_mean
-        self.lstd.avoids_gaps = False  # the prior mean and the masks see to untried actions
+        self.lstd.avoids_gaps = False  # the low prior mean and the masks already keep the policy off untried actions
         self._iteration: Iteration | None = None
 
     @property
@@ -68,7 +69,7 @@ class DictionaryLSPI:
         return diagnostics
 
     def improve(self, ridge: float) -> Diagnostics:
-        """Iterate from the present policy to the end, and again if that moves the prior mean."""
+        """Run policy iteration from the present policy, and again if the result moves the prior mean."""
         self.lstd.ridge = ridge
         weights, prior_mean = self.lstd.weights, self.prior_mean
         for _ in range(_PRIOR_MOVES):
@@ -78,7 +79,7 @@ class DictionaryLSPI:
             self._iteration.restart()
             diagnostics = self._iteration.run()[-1]
             if self._follows and not diagnostics[CONVERGED]:
-                if self.prior_mean is not prior_mean:  # it followed values that led nowhere
+                if self.prior_mean is not prior_mean:  # undo the move, since it followed values that did not converge
                     self.prior_mean, self._iteration = prior_mean, None
                 return self._sweep(weights, ridge)
             if not self._move_prior(self.lstd.policy):
@@ -86,7 +87,7 @@ class DictionaryLSPI:
         return diagnostics
 
     def _sweep(self, weights: Tensor, ridge: float) -> Diagnostics:
-        """Find the same fixed point by value iteration, whose clipped targets cannot jump about as policies do."""
+        """Find the same fixed point by value iteration, whose clipped targets change smoothly where policies cycle."""
         data, gamma, n_actions = self._rewarded(1.0, -self.prior_mean), self.lstd.gamma, weights.shape[1]
         table = FeatureTable(self.lstd.features, data, room=room_for(data))
         bounds = Bounds(*(bound - float(self.prior_mean) for bound in self._bounds))
@@ -95,8 +96,8 @@ class DictionaryLSPI:
             count += len(chunk.data)
             for action, gram in enumerate(grams):
                 add_gram(gram, chunk.phi[chunk.data.action == action])
-        lower = torch.stack([cholesky(gram, ridge * count).tril() for gram in grams])
-        inverse = torch.linalg.inv(lower)  # the iterates are in an orthonormal basis, where size means value
+        lower = torch.stack([cholesky(gram, ridge * count) for gram in grams])
+        inverse = torch.linalg.inv(lower)  # iterate in an orthonormal basis, where a step is as large as Q's change
 
         def to_weights(values: Tensor) -> Tensor:
             return (inverse.mT @ values)[..., 0].T
@@ -111,7 +112,12 @@ class DictionaryLSPI:
 
         tolerance = _STEP * step_tolerance(gamma, _SETTLED)
         result = fixed_point(
-            backup, lower.mT @ weights.T[..., None], tolerance=tolerance, max_steps=_MAX_SWEEPS, extrapolate=gamma < 1
+            backup,
+            lower.mT @ weights.T[..., None],
+            tolerance=tolerance,
+            max_steps=_MAX_SWEEPS,
+            patience=_PATIENCE,
+            extrapolate=gamma < 1,
         )
         self.lstd.weights = weights = to_weights(result.values).contiguous()
         errors = [targets(chunk, weights) - taken(chunk.phi @ weights, chunk.data.action) for chunk in table]  # type: ignore[arg-type]
@@ -123,7 +129,7 @@ class DictionaryLSPI:
         return taken(self._features @ weights, self._sample.action)
 
     def _move_prior(self, policy: Policy) -> bool:
-        """Move the prior mean and the weights with it, unless it lies within the values' range of their low end."""
+        """Move the prior mean to the low end of the values, unless it is near there. Return whether it moved."""
         values = self._at_sample(self.lstd.weights)
         low, span = prior_shift(values, torch.ones_like(values)), values.max() - values.min()
         if not self._follows or -span / 4 <= low <= span:
@@ -136,7 +142,7 @@ class DictionaryLSPI:
         return True
 
     def _rewarded(self, scale: float, shift: Tensor | float) -> Batches:
-        """The data with other rewards, under which Q is ``scale`` times the true one, plus ``shift``."""
+        """The data with transformed rewards, under which Q is ``scale`` times the true one, plus ``shift``."""
 
         def rewarded(batch: Transitions) -> Transitions:
             return batch.with_reward(scale * batch.reward + shift * (1 - batch.discount(self.lstd.gamma)))

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from torchvfa.linalg import Operator, cholesky_solver, factorize
+from torchvfa.linalg import Operator, cholesky_solver
 
 Noise = float | Tensor
 
-_DIRECT_SIZE = 32
-_MAX_KRYLOV = 256
+_FIRST_CHECK = 32  # Arnoldi steps before the first eigendecomposition. Their number then doubles between checks
+_MAX_KRYLOV = 256  # beyond this, the eigendecomposition would cost more than the solve that it guards
 
 
 def regularized(gram: Tensor, noise: Noise) -> Tensor:
@@ -20,8 +20,15 @@ def regularized(gram: Tensor, noise: Noise) -> Tensor:
     return matrix
 
 
+def factorize(matrix: Tensor) -> bool:
+    """Overwrite a matrix with the Cholesky factor of its lower triangle, and return whether there is one."""
+    failed = matrix.new_empty((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(matrix.mT, upper=True, out=(matrix.mT, failed))  # in LAPACK's layout, it needs no copy
+    return not failed
+
+
 def cholesky(gram: Tensor, noise: float) -> Tensor:
-    """A matrix whose lower triangle is the Cholesky factor of K + noise·I."""
+    """The lower Cholesky factor of K + noise·I."""
     if not factorize(factor := regularized(gram, noise)):
         raise ValueError(
             f"The kernel matrix plus {noise:g}·I is not positive definite. Either the kernel is not positive "
@@ -49,7 +56,7 @@ def spectral_radius(step: Operator, like: Tensor) -> float:
     size = min(len(like), _MAX_KRYLOV)
     basis, projected = like.new_zeros(size + 1, len(like)), like.new_zeros(size + 1, size)
     vector = torch.rand(len(like), generator=torch.Generator().manual_seed(0), device="cpu").to(like)
-    radius, look = 0.0, _DIRECT_SIZE
+    radius, look = 0.0, _FIRST_CHECK
     basis[0] = vector / vector.norm()
     for k in range(1, size + 1):
         vector = step(basis[k - 1])

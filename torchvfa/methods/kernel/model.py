@@ -34,7 +34,7 @@ class KernelModel(KernelMethod):
         transition_noise: Σ_P, likewise. When it is tuned, the rollouts always converge. When it is given and they do
             not, ``fit`` warns.
 
-    On a task that never ends, a model with anything to tune also finds a `prior_mean`, and the formula is for the rest.
+    On a continuing task, a model with anything to tune also finds a `prior_mean`. The formula is then for V minus it.
     """
 
     reward_weights: Tensor
@@ -94,7 +94,7 @@ class KernelModel(KernelMethod):
         """Split the Bellman error into reward error and transition error.
 
         Args:
-            source: Held-out `Transitions`, each of whose rows is one noisy sample of the errors. Or ``(..., d)``
+            source: Held-out `Transitions`, each of which is one noisy sample of the errors. Or ``(..., d)``
                 states, at which a true model gives them exactly.
             policy: The policy that was evaluated, as for ``fit``. With states, V needs it to choose actions.
             model: The true model, by default the method's own. It may return several equally likely next states for
@@ -119,7 +119,7 @@ class KernelModel(KernelMethod):
 
         model, n_actions = model or self.model, spaces.n_actions or 1
         if model is None or (policy is None and n_actions > 1):
-            raise ValueError("The errors at states need model= and the policy. Or pass held-out Transitions.")
+            raise ValueError("Decomposing at states needs model= and the policy. Otherwise pass held-out Transitions.")
         state = as_states("source", source, spaces.state_size, dtype=torch.float64)
         rows = state.reshape(-1, spaces.state_size).to(self.device)
 
@@ -134,7 +134,7 @@ class KernelModel(KernelMethod):
         return BellmanError(*(error.view(state.shape[:-1] + error.shape[1:]).to(state.device) for error in errors))
 
     def maps(self, state: Tensor) -> dict[str, Tensor]:
-        """The two errors of the kept rows when each is left out, averaged over the rows nearest to each state."""
+        """The leave-one-out reward and transition errors, averaged over the transitions nearest to each state."""
         if not len(self.weights):
             return {}
         sample = self._kept.thinned(TUNING_ROWS)
@@ -172,14 +172,14 @@ class KernelModel(KernelMethod):
             sample = Steps.cat(stream()) if count > len(sample) else sample
             dictionary.centers = sample.point.clone()
             regressions = Regressions.exact(dictionary, sample.centered(self.prior_mean, self.gamma))
-        else:  # without a regulariser, only a dictionary can deal with states that repeat
+        else:  # too many transitions, or no regulariser, in which case repeated states need a dictionary
             limit = count if self._is_exact(count) else min(self._capacity, count)
             self._check_room(limit, 10)
             if self.transition_noise == 0 and self.tolerance is None:
                 coarsen = widths_open or not _spans_cleanly(dictionary, sample.point, limit)
             if coarsen:
                 trial = TunedModel(dictionary, small, self.gamma, min(limit, SPARSE_CENTERS), centered=centered)
-                size, dictionary = trial.best_size(), trial.dictionary  # the size is right for these very centres
+                size, dictionary = trial.best_size(), trial.dictionary  # the size holds only for these centres
                 dictionary.truncate(size)
             else:
                 tolerance = self._tolerance_for(least, dictionary, sample)
@@ -208,7 +208,7 @@ class KernelModel(KernelMethod):
     def _pilot(self, dictionary: Dictionary, sample: Steps, count: int, *, centered: bool) -> TunedModel:
         pilot = TunedModel(dictionary, sample, self.gamma, min(self._capacity, SPARSE_CENTERS), centered=centered)
         if self._is_exact(count) and len(sample) > len(pilot.dictionary) == SPARSE_CENTERS:
-            # What the pilot's centres miss would pass for noise.
+            # The pilot's approximation error would be mistaken for noise, so give it a centre for each transition.
             return TunedModel(dictionary, sample.thinned(SPARSE_CENTERS), self.gamma, SPARSE_CENTERS, centered=centered)
         return pilot
 

@@ -48,7 +48,7 @@ class Regressions:
 
     @classmethod
     def exact(cls, dictionary: Dictionary, steps: Steps) -> Self:
-        """With a centre at every row."""
+        """With a centre at every transition."""
         grams = steps.table.new_empty(2, len(steps), len(steps))
         for gram, points in zip(grams, (steps.point, steps.next_point), strict=True):
             for panel, rows in zip(gram.split(128), points.split(128), strict=True):
@@ -115,7 +115,7 @@ class Regressions:
 
 
 def safe_radius(gamma: float) -> float:
-    """A true model's radius is at most γ. Below this one, errors grow at most twice as much as they would in that."""
+    """The spectral radius up to which a model amplifies errors at most twice as much as a true one, which has γ."""
     return min((1 + gamma) / 2, 1 - 1e-9)
 
 

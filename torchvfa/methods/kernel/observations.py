@@ -1,4 +1,4 @@
-"""GPTD's view of trajectories: linear observations of V, with independent noise."""
+"""Trajectories as linear observations of V with independent noise, which is the form that GPTD solves."""
 
 from dataclasses import dataclass
 
@@ -24,15 +24,15 @@ class Prefix:
 class Observations:
     """target = A·V(points) + white noise, equivalent to r = H·V + noise.
 
-    The points are those of the rows, followed by the last next point of each trajectory that did not terminate.
-    With white noise, A is H. With noise σ²HHᵀ, each row instead sees its return: G = V(s) − γᵗV(end), plus noise in
-    both V(s) and V(end), so that A must also whiten the noise that a trajectory's rows share. Either way,
+    The points are those at which the transitions start, followed by the end of each truncated trajectory. With white
+    noise, A is H. With noise σ²HHᵀ, each transition instead observes its return, G = V(s) − γᵗV(end), with noise in
+    both V(s) and V(end). A must then also whiten the noise that the transitions of a trajectory share. Either way,
     A = [I 0] − spread·pool for two sparse matrices.
 
     Args:
-        steps, gamma: The rows and the discount.
+        steps, gamma: The transitions and the discount.
         white: Whether the noise in r is σ²I, rather than σ²HHᵀ.
-        prefix: What came before the first row in its trajectory. White noise needs none.
+        prefix: The part of the first trajectory that came before these transitions. White noise needs none.
 
     Attributes:
         direct: Whether A is the identity.
@@ -42,7 +42,7 @@ class Observations:
         n, rows, continues = len(steps), torch.arange(len(steps), device=steps.table.device), steps.continues
         cut = steps.alive & ~continues
         self.points, successor = stack_states(steps.point, steps.next_point, continues, steps.alive)
-        tails, end = len(self.points) - n, (cut.cumsum(0) - 1).clamp_min(0)  # `end` holds at a trajectory's last row
+        tails, end = len(self.points) - n, (cut.cumsum(0) - 1).clamp_min(0)  # `end` is valid where a trajectory ends
         self._n, self.direct = n, not (tails or white)
         if white:
             self._spread = sparse_matrix(rows, rows, gamma * steps.alive.double(), (n, n))
@@ -77,7 +77,7 @@ class Observations:
         return padded - self._pool.t() @ (self._spread.t() @ values)
 
     def summary(self, features: Tensor) -> Prefix:
-        """The last trajectory, which must not have terminated, given the features of all points."""
+        """The last trajectory, which must be unfinished, as a `Prefix`. ``features`` are those of all points."""
         weight = (1 + self._reach @ self._reach).sqrt()
         pooled = self._reach @ features[: self._n] + features[-1]
         return Prefix(pooled / weight, weight, self._reach @ self._returns / weight)

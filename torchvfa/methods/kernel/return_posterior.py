@@ -1,8 +1,8 @@
-"""GP regression on returns that bootstrap from V wherever a trajectory is cut off.
+"""GP regression on returns that bootstrap from V wherever a trajectory is truncated.
 
-Such a return is G + γᵗV(end). The papers treat V(end) as a second regressor, but under random transitions it is
+Such a return is G + γᵗV(end). The papers treat V(end) as a second regressor, but under stochastic transitions it is
 correlated with the noise, which flattens V as in Bellman residual minimisation. Here it is part of the target, and V is
-the fixed point, as in LSTD(1). Where all episodes terminate the two agree.
+the fixed point, as in LSTD(1). The two agree if all episodes terminate.
 """
 
 from collections.abc import Callable
@@ -27,13 +27,13 @@ class ReturnPosterior(SparsePosterior):
     """The sums of (ZᵀZ − C + σ²I)·θ = ZᵀG, where C = Σ γᵗ·z·z(end)ᵀ.
 
     Args:
-        overlaps: Whether variances allow for the rewards that the returns along a trajectory share. Otherwise they
+        overlaps: Whether variances account for the rewards that the returns along a trajectory share. Otherwise they
             take each return's noise to be independent, as the papers do.
 
     Attributes:
         coupling: C.
         scatter: The covariance of ZᵀG over σ², if ``overlaps``. It is the Gram matrix of the eligibility traces, each
-            over the root of Σ γ²ᵗ, which turns the variance of a return into that of one TD error.
+            divided by √(Σ γ²ᵗ), which turns the variance of a return into that of one TD error.
     """
 
     coupling: Tensor
@@ -53,7 +53,7 @@ class ReturnPosterior(SparsePosterior):
         return regressions.solve(1.0, None, self._resolved(noise), below=safe_radius(gamma)).weights
 
     def precision_factor(self, noise: float) -> Tensor:
-        """A triangular factor of Aᵀ(scatter + σ²I)⁻¹A, for A = ZᵀZ − C + σ²I. θ's covariance is σ² over that."""
+        """A triangular factor of Aᵀ(scatter + σ²I)⁻¹A, for A = ZᵀZ − C + σ²I. θ's precision is that over σ²."""
         noise = self._resolved(noise)
         middle = cholesky(self.scatter if self.overlaps else self.gram, noise)
         root = torch.linalg.solve_triangular(middle, regularized(self.gram, noise).sub_(self.coupling), upper=False)
@@ -62,16 +62,16 @@ class ReturnPosterior(SparsePosterior):
     def _observe(
         self, cover: Callable[[Tensor], Tensor], steps: Steps, gamma: float, prefix: Prefix | None, *, counted: bool
     ) -> Prefix | None:
-        """The prefix holds the trace that reaches the first row, as weight·features, and weight² is its Σ γ²ᵗ."""
+        """Here the prefix's weight·features is the incoming eligibility trace, and weight² is its Σ γ²ᵗ."""
         continues = steps.continues
         features = cover(stack_states(steps.point, steps.next_point, continues, steps.alive)[0])
         own, ends = features[: len(steps)], features[len(steps) :]
         returns, reach = _returns(steps, gamma)
         pooled, depths = reach.t() @ own, _depths(continues, gamma, prefix)
-        earlier = torch.zeros_like(own[0])  # the trace of the rows before these
+        earlier = torch.zeros_like(own[0])  # the eligibility trace of the transitions before these
         if prefix is not None:
             known = len(prefix.features)
-            own[0, known:] = 0  # as it was when it stood for the end of their returns, which this takes back
+            own[0, known:] = 0  # the features from which the last call bootstrapped, whose term is now removed
             earlier = pad(prefix.weight * prefix.features, (0, len(earlier) - known)) - own[0]
             pooled.addr_(reach[0].to_dense(), earlier)
         if counted:
@@ -90,7 +90,7 @@ class ReturnPosterior(SparsePosterior):
 
 
 def bootstrapped_weights(dictionary: Dictionary, steps: Steps, gamma: float, noise: float) -> Tensor:
-    """The same solution with a centre at every row, found through the values at the trajectories' ends."""
+    """The same solution with a centre at every transition, found by solving for V at the truncations."""
     returns, reach = _returns(steps, gamma)
     gram, columns = Gram(dictionary, steps.point).dense(upper=False), torch.cat([returns[:, None], reach.to_dense()], 1)
     to_ends = dictionary.gram(steps.next_point[steps.alive & ~steps.continues], steps.point)
@@ -104,14 +104,14 @@ def bootstrapped_weights(dictionary: Dictionary, steps: Steps, gamma: float, noi
 
 
 def _returns(steps: Steps, gamma: float) -> tuple[Tensor, Tensor]:
-    """The ``(n,)`` returns, and a sparse ``(n, cuts)`` matrix of the discounts of the ends' values in them."""
+    """The ``(n,)`` returns, and a sparse ``(n, truncations)`` matrix of the discounts on V at the truncations."""
     returns, last, reach = steps.returns(gamma)
     cut, rows = steps.alive & ~steps.continues, steps.alive[last].nonzero()[:, 0]
     return returns, sparse_matrix(rows, cut.cumsum(0)[last[rows]] - 1, reach[rows], (len(steps), int(cut.sum())))
 
 
 def _depths(continues: Tensor, gamma: float, prefix: Prefix | None) -> Tensor:
-    """Σ γ²ᵗ over each row and those before it in its trajectory."""
+    """Σ γ²ᵗ over each transition and those before it in its trajectory."""
     entering = torch.ones_like(continues, dtype=torch.float64)
     entering[0] = 1 if prefix is None else prefix.weight**2
     return eligibility_traces(entering[:, None], gamma**2 * continues.double())[:, 0]

@@ -1,4 +1,4 @@
-"""GPTD's online sparse posterior (Engel, Mannor & Meir, 2005), in information form and a chunk of rows at a time."""
+"""GPTD's online sparse posterior (Engel, Mannor & Meir, 2005), in information form and a chunk at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from torchvfa.methods.kernel.observations import Observations, Prefix
 from torchvfa.methods.kernel.steps import Steps
 from torchvfa.serialization import FittedModule
 
-_COARSEST = 0.5
+_COARSEST = 0.5  # the largest tolerance. Beyond it, the centres would miss most of a state's k(s, s)
 
 
 class SparsePosterior(FittedModule):
@@ -40,19 +40,20 @@ class SparsePosterior(FittedModule):
         self.register_fitted("gram", "target", "tolerance", "awaited", "prefix")
 
     def reset(self, tolerance: float | None = None) -> None:
-        """Start from no rows."""
+        """Forget all transitions."""
         self._change(lambda matrix: matrix.new_empty(0, 0), self.target.new_empty(0))
         self.awaited = self.prefix = self.gram.new_empty(0)
         self.tolerance = self.gram.new_tensor([] if tolerance is None else tolerance)
 
     def add(self, dictionary: Dictionary, steps: Steps, gamma: float, *, limit: int, counted: bool = True) -> None:
-        """Take in rows, and let ``dictionary`` grow to cover them. A trajectory may go on from the call before.
+        """Add transitions, and let ``dictionary`` grow to cover them. A trajectory may go on from the last call.
 
-        Rows that are not ``counted`` are another process's to sum. This one only keeps in step with it.
+        Transitions that are not ``counted`` are summed by another process. This one only keeps its dictionary and its
+        unfinished trajectory the same as that one's.
         """
         if not counted and len(dictionary) >= limit and len(ends := (self.white | ~steps.continues).nonzero()) > 1:
             steps, self.awaited = steps[int(ends[-2]) + 1 :], self.gram.new_empty(0)  # only the last trajectory matters
-        # Not `Transitions.resumes`: a trajectory also ends here where its action leaves the policy, which points show.
+        # `Transitions.resumes` would not do: here a trajectory also ends where its action leaves the policy.
         prefix = Prefix(self.prefix[2:], *self.prefix[:2]) if torch.equal(self.awaited, steps.point[0]) else None
         self.awaited = self.prefix = self.gram.new_empty(0)
         summary = self._observe(partial(self._cover, dictionary, limit), steps, gamma, prefix, counted=counted)
@@ -65,7 +66,7 @@ class SparsePosterior(FittedModule):
         return [getattr(self, name) for name in self._matrices] + [self.target]
 
     def make_room(self, dictionary: Dictionary, points: Tensor, limit: int) -> Dictionary:
-        """``dictionary``, or a coarser one if it is full and misses ``points``, with the sums projected on that.
+        """``dictionary``, or a coarser one if it is full and does not cover ``points``. The sums move to that one.
 
         Otherwise the first episodes would use up the centres, and states that come later would get none.
         """
@@ -83,7 +84,7 @@ class SparsePosterior(FittedModule):
         return coarse
 
     def forget(self, share: float) -> None:
-        """Discount all rows so far."""
+        """Reduce the weight of all transitions so far by ``share``."""
         self._change(lambda matrix: (1 - share) * matrix, (1 - share) * self.target)
 
     def precision_factor(self, noise: float) -> Tensor:

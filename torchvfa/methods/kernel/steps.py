@@ -1,8 +1,8 @@
-"""Transitions as kernel methods see them: from one point to another, under the policy being evaluated.
+"""Transitions in the form that kernel methods use: from one point to another, under the policy being evaluated.
 
-A point is a state followed by a weight for each action, and stands for that weighted sum of the state's values. So
-one row can be a state, a state and an action, an expectation over a policy's actions, or, with zero weights, the end
-of an episode. V has a single action.
+A *point* is a state followed by a weight for each action. It stands for that weighted sum of the state's action values.
+So a point can be a state and an action, an expectation over a policy's actions, or, with zero weights, a terminal
+state. V is treated as Q with a single action.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from torchvfa.methods.core import Backup
 
 @dataclass(frozen=True)
 class Steps:
-    """``n`` steps, kept in one table so that they slice, join and save as one tensor.
+    """``n`` transitions between points, in one table so that they are sliced, joined and saved as one tensor.
 
     Attributes:
         table: Each row holds the point, the next point, the reward, and whether the episode goes on.
@@ -33,7 +33,7 @@ class Steps:
 
     @classmethod
     def of(cls, data: Transitions, backup: Backup) -> Self:
-        """The rows of ``data``, each scaled by the root of its importance ratio. Those of ratio zero are left out."""
+        """The transitions, each scaled by the root of its importance ratio. Those with a ratio of zero are left out."""
         scale = backup.ratio.sqrt()[:, None]
         weights = scale * torch.nn.functional.one_hot(backup.action, backup.next_probs.shape[1])
         next_probs = scale * backup.next_probs * ~data.terminated[:, None]
@@ -80,23 +80,23 @@ class Steps:
 
     @property
     def alive(self) -> Tensor:
-        """Whether the next point has a value."""
+        """Whether each next point is non-terminal."""
         return self.next_point[:, self.state_size :].any(1)
 
     @property
     def goes_on(self) -> Tensor:
-        """Whether the episode may go on after each row."""
+        """Whether each transition is neither terminated nor truncated."""
         return self.table[:, -1].bool()
 
     @property
     def continues(self) -> Tensor:
-        """Whether the next row begins at this row's next point. A trajectory is cut where it leaves the policy."""
+        """Whether the next transition starts at each next point. It does not where its action leaves the policy."""
         joined = self.goes_on & (self.next_point == self.point.roll(-1, 0)).all(1)
         joined[-1:] = False
         return joined
 
     def returns(self, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's discounted return to its trajectory's last row, that row, and the discount of its next point."""
+        """For each transition: the return to the end of its trajectory, that end's index, and the discount there."""
         continues = self.continues
         last = (~continues).nonzero()[:, 0]
         last = last[torch.searchsorted(last, torch.arange(len(self), device=last.device))]
@@ -105,7 +105,7 @@ class Steps:
         return discounted_sums(self.reward, gamma * continues.double()), last, discount
 
     def to_ends(self, gamma: float) -> Self:
-        """A step from each point to the end of its trajectory. Its reward is the return, and it needs no discount."""
+        """A transition from each point to the end of its trajectory, with the discount in the next point's weights."""
         returns, last, reach = self.returns(gamma)
         rows = type(self)(self.table.clone(), self.state_size)
         rows.next_point.copy_(self.next_point[last])
@@ -114,7 +114,7 @@ class Steps:
         return rows
 
     def centered(self, mean: Tensor, gamma: float) -> Self:
-        """The rows whose values are these rows' less ``mean``."""
+        """The same transitions, with rewards under which every value is lower by ``mean``."""
         if not mean:
             return self
         rows = type(self)(self.table.clone(), self.state_size)
@@ -126,11 +126,11 @@ class Steps:
         return (self.point - gamma * self.next_point)[:, self.state_size :].sum(1)
 
     def never_ends(self, gamma: float) -> bool:
-        """Whether these are steps of a discounted task without an end, whose values can lie at any common level."""
+        """Whether the task is discounted and continuing, so that its values can share a large constant."""
         return gamma < 1 and bool(self.alive.all())
 
     def thinned(self, size: int) -> Self:
-        """At most ``size`` of the rows."""
+        """At most ``size`` of the transitions, spread over the data."""
         return self[spread_rows(len(self), size, self.table.device)]
 
 
@@ -140,7 +140,7 @@ def state_points(state: Tensor) -> Tensor:
 
 
 def regroup(stream: Iterable[Steps], size: int) -> Iterator[Steps]:
-    """The same rows, in chunks of ``size``."""
+    """The same transitions, in chunks of ``size``."""
     waiting: list[Steps] = []
     count = 0
     for steps in stream:
@@ -154,9 +154,9 @@ def regroup(stream: Iterable[Steps], size: int) -> Iterator[Steps]:
 
 
 def survey(stream: Iterable[Steps], size: int, generator: torch.Generator) -> tuple[int, Steps]:
-    """The number of rows, and a uniform sample of up to ``size`` of them, in their order."""
+    """The number of transitions, and a uniform sample of up to ``size`` of them, in their order."""
     chunks = regroup(stream, 8 * size)
     if (first := next(chunks, None)) is None:
-        raise ValueError("data holds no action that policy would take, so it says nothing about that policy.")
+        raise ValueError("data holds no action that policy would take, so the policy cannot be evaluated.")
     sample, count = reservoir_sample(itertools.chain([first], chunks), size, generator, Steps.cat)
     return count, sample

@@ -1,5 +1,6 @@
 """Choosing widths and regularisers. One eigendecomposition scores every regulariser, so only widths need a search."""
 
+import copy
 import math
 from collections.abc import Callable
 
@@ -12,10 +13,10 @@ from torchvfa.methods.kernel.dictionary import Dictionary
 from torchvfa.nn.kernels import Kernel
 from torchvfa.nn.kernels.stationary import StationaryKernel
 
-TUNING_ROWS = 2500
-TUNING_CENTERS = 400
-_SEPARATE_WIDTHS = 12  # with more coordinates than this, only their common scale is searched
-_WORTHWHILE = 1.0  # the least gain in log likelihood for which the search moves
+TUNING_ROWS = 2500  # a search makes tens of fits, so each uses a sample of the transitions...
+TUNING_CENTERS = 400  # ...and a small dictionary, which still has six transitions for each centre
+_SEPARATE_WIDTHS = 12  # each state variable adds two fits or more, so beyond this only a common scale is searched
+_WORTHWHILE = 1.0  # the least gain in log likelihood for which the search moves: one parameter's worth, by AIC
 
 
 class Spectrum:
@@ -35,15 +36,15 @@ class Spectrum:
         self._gains = 1 / (self._values[:, None] + self.noises.clamp_min(1e-9 * size))
 
     def left_out_errors(self, target: Tensor) -> Tensor:
-        """Each row's error when it is left out of the fit, ``(n, s)``."""
+        """The leave-one-out errors, ``(n, s)``."""
         leverage = self._rotated.square() @ self._gains
         return self._residuals(target) / (1 - leverage).clamp_min(1e-12)
 
     def held_out_errors(self, target: Tensor, index: int = 0) -> Tensor:
-        """Each row's error under one regulariser when it is left out with its neighbours, ``(n,)``.
+        """The ``(n,)`` errors under one regulariser, when blocks of consecutive transitions are left out in turn.
 
-        Neighbours along a trajectory are so alike that leaving out one row rewards a kernel for memorising them.
-        The closed form takes a batch of equal blocks, which `segments` would not give.
+        Neighbours along a trajectory are so alike that leaving out only one would reward a kernel for memorising them.
+        The closed form needs blocks of equal size, which `segments` would not give.
         """
         n, size = len(target), min(max(len(target) // 16, 1), 64)
         rows = torch.cat([self._rotated * self._gains[:, index].sqrt(), self._residuals(target)[:, index, None]], 1)
@@ -76,16 +77,16 @@ def sketch(dictionary: Dictionary, points: Tensor, limit: int = TUNING_CENTERS) 
     return small, small.cover(points, 1e-6, limit)
 
 
-def surprise(errors: Tensor) -> float:
+def gaussian_loss(errors: Tensor) -> float:
     """The negative log likelihood of Gaussian errors of unknown size, up to a constant."""
     return len(errors) / 2 * math.log(max(float(errors.square().mean()), 1e-300))
 
 
 class Widths:
-    """The widths that a kernel leaves at None, each kept as a power of two times its coordinate's spread.
+    """A search over the widths that a kernel leaves at None, each as a power of two times its variable's spread.
 
-    They start at ``start`` times the spread, by default √(d/8). A coordinate that never varies is ignored.
-    If ``warped``, they apply after a `Warp` of the states. One that evens out a tail stays only if it helps.
+    They start at ``start`` times the spread, by default √(d/8). A state variable that is constant is ignored. If
+    ``warped``, the widths apply after a `Warp` of the states. A warp of a heavy tail is kept only if it fits better.
     """
 
     def __init__(self, kernel: Kernel, state: Tensor, start: float | None = None, *, warped: bool = True) -> None:
@@ -94,13 +95,13 @@ class Widths:
         self._warp, self._state = self._warps[0], state
         varies = self._measure(self._warp)
         self._coordinates = varies.nonzero()[:, 0].tolist()
-        # Several open parts start at different scales, or they would be copies of each other.
+        # The parts of a sum or product start at different scales, or they would stay copies of each other.
         first = math.log2(start or math.sqrt(max(len(self._coordinates), 2) / 8))
         powers = state.new_tensor([first - 2 * part for part in range(len(self.parts))])
         self._set(powers[:, None].expand(-1, state.shape[1]))
 
     def search(self, loss: Callable[[], float]) -> bool:
-        """Move to a local minimum of ``loss``, a negative log likelihood that reads the kernel. True if they moved."""
+        """Find a local minimum of ``loss``, the kernel's negative log likelihood. Return whether anything changed."""
         if not (self.parts and self._coordinates):
             return False
         first, ends = (self._warp, self._powers), []
@@ -132,13 +133,13 @@ class Widths:
         return least
 
     def _measure(self, warp: Warp) -> Tensor:
-        """Take the spreads from the states under ``warp``, and return which coordinates vary."""
+        """Take the spreads from the states under ``warp``, and return which state variables vary."""
         _, spread, varies = Scaling.of(warp(self._state))
         self._warp, self._spread = warp, spread.where(varies, math.inf)
         return varies
 
     def _directions(self) -> list[Tensor]:
-        """All widths together, then each part's, then each coordinate's."""
+        """All widths together, then each part's, then each state variable's."""
         parts, axes = (self._powers.new_ones(size).diag() for size in self._powers.shape)
         directions = [torch.ones_like(self._powers)]
         if len(parts) > 1:
@@ -154,7 +155,7 @@ class Widths:
 
 
 def _warps(parts: list[StationaryKernel], state: Tensor) -> list[Warp]:
-    """The warp of the states, and if that evens out a tail, the one that does not. Periodic coordinates stay."""
+    """The warps to try: the full one, and one for outliers only if that differs. Neither bends a periodic variable."""
     periodic = torch.zeros_like(state[0], dtype=torch.bool)
     for part in parts:
         periodic[[i for i, period in enumerate(getattr(part, "periods", ()) or ()) if period and i < len(periodic)]] = (
@@ -170,3 +171,12 @@ def _warps(parts: list[StationaryKernel], state: Tensor) -> list[Warp]:
 def open_parts(kernel: Kernel) -> list[StationaryKernel]:
     """The parts of ``kernel`` whose width is None."""
     return [part for part in kernel.modules() if isinstance(part, StationaryKernel) and part.width is None]
+
+
+def scaled_widths(tuned: Kernel, given: Kernel, factor: float) -> Kernel:
+    """A copy of ``tuned`` in which the widths that were None in ``given`` are multiplied by ``factor``."""
+    kernel, were_open = copy.deepcopy(tuned), open_parts(given)
+    for part, original in zip(kernel.modules(), given.modules(), strict=True):
+        if isinstance(part, StationaryKernel) and original in were_open:
+            part.width = factor * part.widths
+    return kernel

@@ -1,4 +1,4 @@
-"""What a kernel is, and the ways in which kernels combine."""
+"""The base class of kernels, and their sums, products and multiples."""
 
 import numbers
 from collections.abc import Callable
@@ -16,7 +16,7 @@ KernelLike = Callable[..., Any]
 class Kernel(Serializable, FittedModule, abstract=True):
     """``kernel(x, y)``: the ``(n, m)`` similarities of ``(n, d)`` and ``(m, d)`` points, in the dtype of ``x``.
 
-    A subclass writes `gram`. Kernels combine with ``+`` and ``*``, and a positive number scales one.
+    A subclass implements `gram`. Kernels combine with ``+`` and ``*``, and a positive number scales one.
     """
 
     def forward(self, x: Any, y: Any = None) -> Tensor:
@@ -33,7 +33,7 @@ class Kernel(Serializable, FittedModule, abstract=True):
         return torch.cat([self.gram(block, block).diagonal() for block in x.split(64)])
 
     def widths_at(self, x: Tensor) -> Tensor | None:
-        """The kernel's ``(n, d)`` widths at ``(n, d)`` points, if it has a single set."""
+        """The kernel's ``(n, d)`` widths at ``(n, d)`` points, or None if it has no single set of widths."""
         return None
 
     def __add__(self, other: KernelLike) -> "Kernel":

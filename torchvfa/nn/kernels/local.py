@@ -11,9 +11,9 @@ from torchvfa.nn.rbf import RBF
 
 
 class LocalGaussianKernel(Kernel):
-    """Gibbs's kernel: the product over coordinates of √(2ww′/(w² + w′²))·exp(−(x − y)²/(w² + w′²)).
+    """Gibbs's kernel: the product over state variables of √(2ww′/(w² + w′²))·exp(−(x − y)²/(w² + w′²)).
 
-    The width w at x is that of a centre at the centre itself, and is interpolated by inverse distance in between.
+    The width w(x) takes the given values at the centres, and is interpolated by inverse distance between them.
     Unlike a plain Gaussian with a width for each centre, this is positive semi-definite, so every method can use it.
 
     Args:

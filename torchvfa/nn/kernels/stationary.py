@@ -17,11 +17,11 @@ class StationaryKernel(Kernel, abstract=True):
     """A function of ‖(x − y)/width‖ that is 1 at zero.
 
     Args:
-        width: A float, or ``(d,)``. An infinite width ignores its coordinate. None leaves it for a method to tune,
-            which it does on a copy.
+        width: A float, or ``(d,)``. An infinite width ignores its state variable. With None, a method tunes the width
+            on its own copy of the kernel.
 
     Attributes:
-        warp: What the points pass through first. It is the identity, unless tuning finds that another fits better.
+        warp: A transform that is applied to the points first. It is the identity, unless tuning finds a better one.
     """
 
     widths: Tensor  # empty while the width is None
@@ -60,7 +60,7 @@ class StationaryKernel(Kernel, abstract=True):
         if not self.widths.numel():
             raise ValueError("width is None. Give one, or fit a method and call its fitted_kernel.")
         if self.widths.numel() not in (1, x.shape[1]):
-            raise ValueError(f"width must have {x.shape[1]} entries, one for each coordinate, got {len(self.widths)}.")
+            raise ValueError(f"width must have {x.shape[1]} entries, one per state variable, got {len(self.widths)}.")
         return self.widths.to(x)
 
 
@@ -69,7 +69,7 @@ class GaussianKernel(StationaryKernel):
 
     Args:
         width: As for `StationaryKernel`.
-        periods: Each coordinate's period, or None where it has none.
+        periods: Each state variable's period, or None where it has none.
     """
 
     def __init__(self, width: Any = None, *, periods: Periods = None) -> None:
@@ -82,7 +82,9 @@ class GaussianKernel(StationaryKernel):
     def expected(self, mean: Tensor, variance: Tensor, y: Tensor) -> Tensor:
         """E[k(x, y)], ``(n, m)``, for Gaussian x with ``(n, d)`` means and independent coordinates."""
         if any(self.periods or ()):
-            raise ValueError("The expected kernel has no closed form with periods. Use sin and cos as coordinates.")
+            raise ValueError(
+                "The expected kernel has no closed form with periods. Use the angle's sin and cos instead."
+            )
         if self.warp.bends:
             raise ValueError("The expected kernel has no closed form under a warp. Use GaussianKernel(kernel.width).")
         precision = self._widths_for(mean) ** -2
@@ -107,7 +109,7 @@ class MaternKernel(StationaryKernel):
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
         x, y = self.warp(x), self.warp(y)
         origin, scale = y.mean(0).detach(), math.sqrt(2 * self.nu) / self._widths_for(x)
-        # A matrix product leaves 1e-8 in a distance of zero, and only ν = 0.5 is not flat there.
+        # A matrix product gives about 1e-8 for a distance of zero. Only ν = 0.5 has a slope there, and so notices.
         mode = "donot_use_mm_for_euclid_dist" if self.nu == 0.5 else "use_mm_for_euclid_dist"
         distance = torch.cdist((x - origin) * scale, (y - origin) * scale, compute_mode=mode).clamp_max(250)
         decay = (distance * -math.log2(math.e)).exp2_()
