@@ -103,7 +103,7 @@ def test_samples_of_a_stochastic_task_give_its_value_and_stop_by_themselves(regr
 
 
 def test_a_stream_gives_lstd_on_all_its_rows_with_features_from_a_sample(monkeypatch):
-    monkeypatch.setattr("torchvfa.methods.generated.bebf._SAMPLE_ROWS", 2000)
+    monkeypatch.setattr("torchvfa.methods.generated.bebf._SAMPLE_SIZE", 2000)
     data, method = drift(6000), BEBF(gamma=GAMMA)
     method.fit([data[start : start + 700] for start in range(0, 6000, 700)])
     phi, next_phi = method.features(data.state), method.features(data.next_state)

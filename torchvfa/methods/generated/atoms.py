@@ -6,18 +6,20 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torchvfa.linalg import thin_product
+from torchvfa.linalg import cholesky_solver, thin_product
 from torchvfa.solvers import System, omp
 
-# An action's data may touch only an atom's tail, and a weight fitted to that would make a spike at its centre.
+# An action's data may reach only an atom's tail, and a weight fitted there would make a spike at the atom's centre.
 _DIFFERENCE_RIDGE = 30  # times the ridge
 
 
 class AtomTable:
-    """Atoms, a row each, at the states and successors of rows that are sorted by action. Atom 0 is the constant.
+    """The values of a dictionary's atoms (candidate features) at the states and next states of some transitions.
+
+    The transitions are sorted by action. Atom 0 is the constant.
 
     Args:
-        sizes: The number of rows of each action.
+        sizes: The number of transitions of each action.
         capacity, max_selected: The most atoms in the dictionary, and in use.
         ridge: Added to the mean square of each atom. It is larger for each action's difference from the rest.
             Atoms should be at most about one in size.
@@ -45,7 +47,7 @@ class AtomTable:
         return self._chosen.shape[1] - len(self.selected)
 
     def extend(self, chunks: Iterable[Tensor]) -> None:
-        """Add ``m`` atoms to the dictionary, given at the states and the successors, in ``(2, m, rows)`` chunks."""
+        """Add ``m`` atoms to the dictionary, given at the states and next states in ``(2, m, size)`` chunks."""
         row = 0
         for chunk in chunks:
             new = slice(self.count, self.count + chunk.shape[1])
@@ -59,8 +61,8 @@ class AtomTable:
     def select(self, errors: Tensor, count: int, penalty: float) -> int:
         """Take up to ``count`` more atoms by OMP on the ``(n,)`` errors, and return how many.
 
-        Of the nested fits it keeps the one that minimises the squared error plus a price for each atom: ``penalty``
-        times what an atom gains from noise, with a margin of log n for having been the best of many.
+        Of the nested fits it keeps the one that minimises the squared error plus a cost for each atom. That is
+        ``penalty`` times an atom's expected gain on pure noise, plus a margin of log n because it is the best of many.
         """
         shares = errors.new_tensor(self.sizes).clamp_min(1) / self.n
         vector = self._means(self._atoms[0, : self.count], errors).T / shares.sqrt()
@@ -80,11 +82,11 @@ class AtomTable:
         """The weights that fit ``(n,)`` targets: one value for all actions, then each action's difference from it.
 
         So the ridge shrinks the differences, and an action follows the others where it has no data. `ActionRidge`
-        solves the two stages jointly, by inverses that a dictionary which grows would have to form again and again.
+        solves the two stages jointly, but with inverses that would have to be formed again whenever an atom is added.
         """
         means = self._means(self._chosen[0, : len(self.selected)], targets)[..., None]
-        shared = torch.cholesky_solve(means.sum(0), self.factor)
-        return shared + torch.cholesky_solve(means - self._blocks @ shared, self._factors)[..., 0].T
+        shared = self._solve(means.sum(0))
+        return shared + self._solve_blocks(means - self._blocks @ shared)[..., 0].T
 
     def _means(self, atoms: Tensor, targets: Tensor) -> Tensor:
         parts = zip(atoms.split(self.sizes, 1), targets.split(self.sizes), strict=True)
@@ -97,13 +99,14 @@ class AtomTable:
         border = torch.stack([part @ part[before:].T for part in parts]) / self.n
         self._blocks = torch.cat([torch.cat([self._blocks, border[:, :before].mT], 1), border], 2)
         ridge = self._blocks.new_full(self.selected.shape, self._ridge).diag()
-        self._factors = torch.linalg.cholesky(self._blocks + _DIFFERENCE_RIDGE * ridge)
+        self._solve_blocks = cholesky_solver(torch.linalg.cholesky(self._blocks + _DIFFERENCE_RIDGE * ridge))
         ridge[0, 0] = 0
         self.factor = torch.linalg.cholesky(self._blocks.sum(0) + ridge)
+        self._solve = cholesky_solver(self.factor)
 
 
 class _Remainder(System):
-    """The regression on what is left of each atom after projection off the selected ones, given their factor."""
+    """The regression on each atom's part that is orthogonal to the selected atoms, given their Cholesky factor."""
 
     symmetric, column_cost = True, 0
 

@@ -21,11 +21,12 @@ Learner = Callable[[Tensor], tuple[Functions, Tensor]]
 
 
 class ErrorBasis(FittedModule):
-    """``(n, d) -> (n, outputs, m)``: basis functions, fitted to the errors round by round. V has one output."""
+    """``(n, d) -> (n, outputs, m)``: basis functions, added by successive fits of the errors. V has one output."""
 
     def learner(self, state: Tensor, action: Tensor, outputs: int) -> Learner:
-        """A function that fits ``(n,)`` errors at these rows. It returns the basis functions that it adds to this
-        module, and their ``(m,)`` weights in the fit.
+        """A function that fits ``(n,)`` errors at these states and actions.
+
+        It returns the basis functions that it adds to this module, and their ``(m,)`` weights in the fit.
         """
         raise NotImplementedError
 
@@ -35,7 +36,7 @@ class ErrorBasis(FittedModule):
 
 
 class TabularBasis(ErrorBasis):
-    """The errors themselves, one for each distinct state and action. Elsewhere the nearest one's stands in."""
+    """The errors themselves, one for each distinct state and action. Other states use the nearest one's."""
 
     table: Tensor  # (states, outputs, m)
 
@@ -72,8 +73,8 @@ class TabularBasis(ErrorBasis):
 class GaussianBasis(ErrorBasis):
     """The units that the fits of a `SparseRBFRegressor` use, each a basis function of its own, for one output.
 
-    All rounds share one dictionary, so its covariance is computed once. A fit's intercept is a unit of infinite
-    width. The first round stops where cross-validation says, so that noise cannot bury the plainest trends.
+    All fits share one dictionary, so its covariance is computed once. A fit's intercept is a unit of infinite width.
+    The first fit stops where cross-validation says, so that its noise cannot hide a clear trend from the held-out data.
     """
 
     centers: Tensor
@@ -125,10 +126,10 @@ class GaussianBasis(ErrorBasis):
 
 
 class ForeignBasis(ErrorBasis):
-    """Fits of any regressor. A file holds no such object, so it keeps what they learned from, and loading refits."""
+    """Fits of any regressor. A saved file cannot hold such objects, so it holds their data, and loading refits."""
 
     states: Tensor
-    rows: Tensor  # (outputs, n): which rows each output's regressors see
+    rows: Tensor  # (outputs, n): which transitions each output's regressors see
     targets: Tensor  # (m, n)
     witness: Tensor  # the basis functions at a few states, which a refit has to reproduce
 
@@ -176,7 +177,7 @@ class ForeignBasis(ErrorBasis):
             self._fits = [self._fit(errors) for errors in self.targets]
         if not self._is_faithful():
             raise RuntimeError(
-                "Its regressor, fitted again, gives other features. It must have the same options and seed."
+                "The regressor gives other features than when BEBF was saved. It must have the same options and seed."
             )
 
 

@@ -30,32 +30,35 @@ from torchvfa.nn.csr import compressed
 from torchvfa.nn.interpolators import NearestNeighbor
 from torchvfa.nn.interpolators.base import Stencil
 
-_CENTERS, _MAX_UNITS, _UNITS_PER_ROUND, _MAX_FITS = 600, 450, 30, 100
-_ROWS_PER_UNIT = 6
-_SAMPLE_ROWS = 30_000
-_RIDGE = 1e-4
+_CENTERS = 600  # at the finest scale, so that the dictionary has about twice as many units as may be used
+_MAX_UNITS = 450  # for each action. LSTD is solved again after every fit, at a cost of the cube of this
+_UNITS_PER_FIT = 30  # few enough that LSTD corrects the errors before many units are spent on them
+_MAX_FITS = 100  # of a given regressor, all of which every prediction evaluates
+_TRANSITIONS_PER_UNIT = 6  # with fewer, LSTD's weights are mostly noise
+_SAMPLE_SIZE = 30_000  # transitions to generate features from: 220 MB for 450 units
+_RIDGE = 1e-4  # of each feature's mean square, since overlapping units are nearly dependent
 
 
 class BEBF(Method):
     """Policy evaluation by LSTD, where each new feature is the Bellman error of the solution before it.
 
-    Where the states are finitely many, that error is known, and the features are exact. Elsewhere a regressor fits
-    the TD errors, until its fits no longer help on held-out data. The features come from at most 30,000 rows, and
-    their weights from all, in memory that does not grow with the data.
+    On a finite task that error is known, and the features are exact. Otherwise a regressor fits the TD errors, until
+    its fits no longer help on held-out data. The features come from at most 30,000 transitions, and their weights from
+    all of them, in memory that does not grow with the data.
 
     Args:
         gamma: The discount, in [0, 1].
         regressor: Anything with ``fit(x, y)`` and ``predict(x)``. Each fit, by a copy of it, is one feature, on finite
             tasks too. By default a `SparseRBFRegressor` fits the errors, and each unit that it uses is a feature.
             At the end, those that add no more than sampling noise to the values are dropped.
-        max_features: By default, 100 fits of a given regressor; 450 units an action, but one at most for six rows; or
-            any number of exact features.
+        max_features: By default, 450 units for each action and at most one for every six transitions. With a given
+            regressor it is 100 fits, and exact features have no limit.
         n_actions, model, seed: As for `Method`.
 
     Attributes:
         weights, bias: The value is ``features(state) @ weights + bias``.
-        support: Where the data tried each action. An untried one is valued below the rest.
-        angles: Each feature's angle, in degrees, to the Bellman error that it stands for. Empty if that is unknown.
+        support: Where the data tried each action. An untried action is valued below the others.
+        angles: Each feature's angle, in degrees, to the Bellman error that it approximates. Empty if that is unknown.
     """
 
     weights: Tensor
@@ -126,7 +129,7 @@ class BEBF(Method):
 
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         policy = self.target_policy(policy)
-        data, count = reservoir_sample(batches, _SAMPLE_ROWS, self._generator(), Transitions.cat)
+        data, count = reservoir_sample(batches, _SAMPLE_SIZE, self._generator(), Transitions.cat)
         complete = count == len(data)
         finite = data.is_tabular()
         data = batches.whole() if finite and not complete else data
@@ -146,10 +149,10 @@ class BEBF(Method):
         return self._report(sample.reward(bias) - weights @ torch.sub(*sample.features(basis)))
 
     def _generate(self, sample: Rows, bias: Tensor) -> ErrorBasis:
-        """Fit features to the sample's errors, round by round."""
+        """Fit features to the sample's TD errors, one fit after another."""
         data, backup, outputs = sample.data, sample.backup, self.n_actions or 1
         held, basis = hold_out(data, HELD_OUT, self._generator()), self._new_basis(finite=False)
-        units = min(_MAX_UNITS * outputs, max(len(data) // _ROWS_PER_UNIT, _UNITS_PER_ROUND))
+        units = min(_MAX_UNITS * outputs, max(len(data) // _TRANSITIONS_PER_UNIT, _UNITS_PER_FIT))
         limit = self.max_features or (units if self.regressor is None else _MAX_FITS)
         lstd = IncrementalLSTD(
             sample.reward(bias), backup.ratio, held, limit, _RIDGE, centered=never_ends(backup.discount)
@@ -168,7 +171,7 @@ class BEBF(Method):
         return basis
 
     def _fit_finite(self, data: Transitions, backup: Backup, weights: Tensor) -> Diagnostics:
-        """Merge the rows of each state and action into their mean, whose TD error is the Bellman error."""
+        """Merge the transitions of each state and action into their mean, whose TD error is the Bellman error."""
         rows, outputs = weights.nonzero()[:, 0], self.n_actions or 1
         state, action, weights = data.state[rows].double(), backup.action[rows], weights[rows]
         first, group = distinct_rows(torch.cat([state, action[:, None]], 1))
@@ -206,14 +209,14 @@ class BEBF(Method):
         if finite:
             return TabularBasis().to(self.device)
         return GaussianBasis(
-            SparseRBFRegressor(max_centers=_CENTERS, penalty=0, max_units=_UNITS_PER_ROUND, seed=self.seed)
+            SparseRBFRegressor(max_centers=_CENTERS, penalty=0, max_units=_UNITS_PER_FIT, seed=self.seed)
         ).to(self.device)
 
     def _make_room(self, state: dict[str, Any], prefix: str) -> None:
         super()._make_room(state, prefix)
         if not any(key.startswith(f"{prefix}basis.") for key in state):
             self.basis = None
-        elif not isinstance(self.basis, ForeignBasis):  # whose fits may still serve
+        elif not isinstance(self.basis, ForeignBasis):  # which keeps its fits if they still match
             self.basis = self._new_basis(finite=f"{prefix}basis.table" in state)
 
 

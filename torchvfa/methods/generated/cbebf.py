@@ -30,22 +30,22 @@ _RIDGE = 1e-8  # of each column's square: random projections of few features are
 
 
 class CBEBF(LinearMethod):
-    """Policy evaluation on a very large set of sparse features, through a new random projection in each round.
+    """Policy evaluation on a very large set of sparse features, through a new random projection in each iteration.
 
-    A round regresses the TD errors on the projected features. The fit is one more basis function, and LSTD is solved
-    on all of those so far. The result is an ordinary weight for each of the given features.
+    An iteration regresses the TD errors on the projected features. That fit is one more basis function, and LSTD is
+    solved on all of those so far. The result is an ordinary weight for each of the given features.
 
     Args:
         features: φ, a module or function from ``(n, d)`` states to a torch or SciPy sparse ``(n, D)`` matrix.
         gamma: The discount, in [0, 1].
-        projection_size: The number of random directions in a round. By default it grows as the logarithm of D.
-        max_rounds: The most rounds. Held-out data end them sooner.
-        guided: Add to each round's directions the errors' own, Φᵀδ. Off, only random ones are used, as in the paper.
+        projection_size: The number of random directions in an iteration. By default it grows as log D.
+        max_rounds: The most iterations. The fit ends sooner once they stop helping on held-out data.
+        guided: Whether to add the direction Φᵀδ of the TD errors to the random ones. The paper does not.
         n_actions, model, seed: As for `Method`.
 
     Attributes:
-        weights, bias: The value is φ(s)·weights + bias. The bias is the mean value, which stands in where the data
-            have not been, and zero on a finite task.
+        weights, bias: The value is φ(s)·weights + bias. The bias is the mean value, and so the prediction
+            for features that the data never activate. It is zero on a finite task.
     """
 
     bias: Tensor
@@ -105,7 +105,7 @@ class CBEBF(LinearMethod):
             return Proposal.single(rows.times(direction), (next_values * next_probs).sum(1))
 
         lstd.grow(propose)
-        # Keeping each round's direction would take a D × rounds matrix, so they are made again from their seeds.
+        # Keeping every iteration's direction would take D numbers each, so they are made again from their seeds.
         weights, mixed = torch.zeros_like(masses), torch.zeros_like(training)
         for coefficient, (seed, fit, weighted) in zip(lstd.coefficients, rounds, strict=False):
             weights += Sketch(len(seen), size, seed, self.device).lift(coefficient * fit[:-1])

@@ -1,4 +1,4 @@
-"""Dictionaries of Gaussian units, built from data whatever its units and dimension."""
+"""Dictionaries of Gaussian units, built from states of any scale and dimension."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from torchvfa.data.states import inverse_spreads
 from torchvfa.nn.interpolators.points import nearest
 
-_THINNING = 3
+_THINNING = 3  # the ratio of centres between scales: all coarser scales together add only half as many units again
 
 
 def multiscale_units(centers: Tensor, overlap: float) -> tuple[Tensor, Tensor]:

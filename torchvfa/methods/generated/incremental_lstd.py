@@ -1,4 +1,4 @@
-"""LSTD on features that are made from its own errors, round by round: the loop of BEBF and CBEBF."""
+"""LSTD on features that are generated from its own TD errors: the loop of BEBF and CBEBF."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,16 +10,16 @@ from torchvfa.inputs import check_memory
 from torchvfa.methods.core import DivergenceError
 from torchvfa.solvers import System, omp
 
-HELD_OUT = 0.1
+HELD_OUT = 0.1  # the share of transitions that decide when to stop. They join the others for the final solve
 
-_TOLERANCE = 1e-12
-_PATIENCE = 3  # rounds
-_DOUBT = 2.0  # standard errors of the held-out gain
-_PRICE = 2.0  # of a feature, in units of the sampling variance that it brings, as in Akaike's criterion
+_TOLERANCE = 1e-12  # of the rewards' size: a smaller correlation with the errors is rounding
+_PATIENCE = 3  # iterations without a held-out gain, since one or two can fail by chance
+_DOUBT = 2.0  # the standard errors by which the first iteration's held-out gain may be negative
+_PRICE = 2.0  # the cost of a feature, in units of the sampling variance that it adds, as in Akaike's criterion
 
 
 class Proposal(NamedTuple):
-    """A round's ``m`` new features φ and their γφ′, both ``(m, n)``, and their ``(n,)`` fit to the errors."""
+    """An iteration's ``m`` new features φ and their γφ′, both ``(m, n)``, and their ``(n,)`` fit to the errors."""
 
     features: Tensor
     next_features: Tensor
@@ -32,18 +32,18 @@ class Proposal(NamedTuple):
 
 
 class IncrementalLSTD:
-    """Features at ``n`` rows, and the LSTD solution on them.
+    """Features at ``n`` transitions, and the LSTD solution on them.
 
-    `Moments` adds transitions to fixed features. This adds features to fixed transitions, a border of A at a time.
+    `Moments` adds transitions to fixed features. This adds features to fixed transitions, by bordering A.
 
     Args:
         reward: ``(n,)``.
-        weights: ``(n,)``, how much each row counts.
-        held: ``(n,)`` flags of the held-out rows, if there are any.
+        weights: ``(n,)``, the weight of each transition.
+        held: ``(n,)`` flags of the held-out transitions, if there are any.
         capacity: The most features.
         ridge: Added to the diagonal of A, as a share of each feature's mean square.
-        centered: Whether the values also have a free constant, on a task that never ends. That is the same as taking
-            the mean out of the rewards and of every feature, which leaves no direction as slow as 1 − γ.
+        centered: Whether the values also have a free constant, on a continuing task. That is the same as subtracting
+            the mean from the rewards and from every feature, and it removes A's small eigenvalue 1 − γ.
 
     Attributes:
         size: The number of features.
@@ -62,8 +62,8 @@ class IncrementalLSTD:
         centered: bool = False,
     ) -> None:
         n = len(reward)
-        what, entries = f"Holding {capacity:,} features of {n:,} rows", capacity * (2 * n + capacity)
-        check_memory(what, entries, "Use fewer features, rounds or rows.", device=reward.device)
+        what, entries = f"Holding {capacity:,} features of {n:,} transitions", capacity * (2 * n + capacity)
+        check_memory(what, entries, "Lower max_features or max_rounds, or use fewer transitions.", device=reward.device)
         self.held, self.capacity, self.ridge, self.centered = held, capacity, ridge, centered
         self._weights = weights / weights.sum()
         self.reward = self._center(reward)
@@ -80,7 +80,7 @@ class IncrementalLSTD:
         return self.coefficients @ self._mean_differences[: self.size]
 
     def add(self, features: Tensor, next_features: Tensor) -> None:
-        """Add as many of ``(m, n)`` features as fit, given with their γφ′, and solve again on the training rows."""
+        """Add as many of ``(m, n)`` features as fit, given with their γφ′, and solve on the training data."""
         count = min(len(features), self.capacity - self.size)
         old, new, self.size = slice(self.size), slice(self.size, self.size + count), self.size + count
         self._norms[new] = self._norm(features[:count])
@@ -96,14 +96,14 @@ class IncrementalLSTD:
         self._solve()
 
     def grow(self, propose: Callable[[Tensor], Proposal]) -> None:
-        """Add features until the errors hold nothing more to learn, then solve on all rows with those worth keeping.
+        """Add features while they help on the held-out data, then solve on all of the data with those that did.
 
-        A round gains the held-out mean of ΔV·(δ before + δ after). On a reversible chain that estimates the fall of
-        eᵀ(I − γP)e, where e is the error in the values. The size of δ would be no guide: under random transitions,
-        the true values do not minimise it.
+        An iteration's gain is the held-out mean of ΔV·(δ before + δ after). On a reversible chain that estimates the
+        decrease of eᵀ(I − γP)e, where e is the error in the values. The size of δ would be no guide, because under
+        stochastic transitions the true values do not minimise it.
 
         Args:
-            propose: Makes the next features from the ``(n,)`` errors. It must not learn from the held-out rows.
+            propose: Makes the next features from the ``(n,)`` errors. It must not learn from the held-out data.
         """
         kept, misses, gain, floor = self.size, 0, 0.0, _TOLERANCE * self._norm(self.reward)
         validated = bool(self.held.any())
@@ -114,10 +114,10 @@ class IncrementalLSTD:
             values, errors = self._values, self.errors
             self.add(features, next_features)
             gains = self._weights * (self._values - values) * (errors + self.errors)
-            # Off-policy, a right step may have a negative gain. The training rows then show the same sign.
+            # Off-policy, a correct step may have a negative gain. The training data then show the same sign.
             gain += float(gains[self.held].sum() * gains[~self.held].sum().sign())
             misses += 1
-            # A tenth of the data often misses a signal that all of it shows, so the first round need only do no harm.
+            # A tenth of the data often misses a signal that all of it shows, so the first fit need only do no harm.
             doubt = 0 if values.any() else _DOUBT * float(gains[self.held].norm())
             if gain + doubt > 0 or not validated:
                 kept, misses, gain, self._training_values = self.size, 0, 0.0, self._values
@@ -127,9 +127,9 @@ class IncrementalLSTD:
         self._solve()
 
     def essential(self) -> Tensor:
-        """The features that reproduce the values, short of what each would gain from sampling noise alone.
+        """The indices of the features that are needed to reproduce the values to within their sampling noise.
 
-        The noise shows in how far the held-out rows moved the values, at the end of `grow`.
+        That noise is estimated from how far the held-out data moved the values, at the end of `grow`.
         """
         if not self.size:
             return self.held.new_zeros(0, dtype=torch.int64)
@@ -169,11 +169,11 @@ def constant_value(reward: Tensor, discount: Tensor, weights: Tensor) -> Tensor:
 
 
 def never_ends(discount: Tensor) -> bool:
-    """Whether these are the discounts of a task with no terminal state, whose values can lie at any common level."""
+    """Whether these are the discounts of a continuing task, whose values can share a large constant."""
     return bool(discount.min() == discount.max() < 1)
 
 
 def check_coverage(ratio: Tensor) -> None:
     """Raise if every importance ratio is zero."""
     if not ratio.any():
-        raise ValueError("data must hold an action that the policy would take, and it holds none.")
+        raise ValueError("data must hold an action that the policy would take, but it holds none.")

@@ -28,14 +28,14 @@ from torchvfa.solvers.regression import as_sample_weight
 
 _CHUNK_ROWS = 512  # inputs whose features stay in the cache
 _OVERLAP = 1.0  # the narrowest units are as wide as the spacing of the centres
-_UNIT_COST = 1.4  # degrees of freedom; at 1, generalised cross-validation often fits noise
+_UNIT_COST = 1.4  # degrees of freedom per unit. At 1, generalised cross-validation often fits noise
 _KNOTS_PER_CHECK = 8  # a check costs as much as a knot
-_LOWEST_PENALTY = 1e-6  # as a share of the largest
+_LOWEST_PENALTY = 1e-6  # as a share of the largest. Below it the path only follows rounding error
 _PARAMETERS = ("penalty", "widths", "max_centers", "max_units", "seed")
 
 
 class Descent(NamedTuple):
-    """A regularisation path, and the knot at which to read it.
+    """A regularisation path, and the knot (breakpoint) of it that is used.
 
     Attributes:
         penalties: ``(knots,)``, falling.
@@ -51,7 +51,7 @@ class Descent(NamedTuple):
 
 
 class UnitDesign:
-    """Gaussian units at ``(n, d)`` inputs, with their covariance, which serves any number of targets."""
+    """Gaussian units at ``(n, d)`` inputs, with their covariance, which all targets share."""
 
     def __init__(self, x: Tensor, centers: Tensor, inverse_widths: Tensor) -> None:
         k = len(centers)
@@ -62,7 +62,7 @@ class UnitDesign:
             total += phi.sum(0)
             add_gram(products, phi)
         self.means = total / len(x)
-        # Columns keep their norms, so a narrow unit has to explain more than a wide one to get in.
+        # The features are not normalised, so a narrow unit has to explain more than a wide one to get in.
         self.covariance = products / len(x) - torch.outer(self.means, self.means)
 
     def descend(self, y: Tensor, penalty: float | None, max_units: int) -> Descent:
@@ -105,13 +105,13 @@ class SparseRBFRegressor(Serializable, FittedModule):
     ``clone`` and ``GridSearchCV``.
 
     Args:
-        penalty: By default, the knot of the path that generalised cross-validation prefers. The path goes no lower
-            than a millionth of the penalty at which it starts.
+        penalty: By default, the knot (breakpoint) of the regularisation path that generalised cross-validation
+            prefers. The path goes no lower than a millionth of the penalty at which it starts.
         widths: Widths in the units of ``x``, ``(scales,)`` or ``(scales, d)``, each to be tried at every centre. By
             default they follow the data, from the spacing of the centres up to the whole range.
         max_centers: How many inputs become candidate centres.
         max_units: The path ends before more units than this are in use.
-        seed: Decides among the inputs that could be centres.
+        seed: For the random choice of candidate centres.
 
     Attributes:
         penalties: ``(knots,)``, the penalty at each knot of the path, falling.
@@ -195,7 +195,7 @@ class SparseRBFRegressor(Serializable, FittedModule):
         return self
 
     def __sklearn_clone__(self) -> Self:
-        """scikit-learn's own way would reject a constructor that converts its arguments."""
+        """scikit-learn's default cloning would reject a constructor that converts its arguments."""
         return type(self)(**self.get_params()).to(self.centers.device)
 
     def __sklearn_is_fitted__(self) -> bool:

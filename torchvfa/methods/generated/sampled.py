@@ -1,4 +1,4 @@
-"""Transitions as BEBF reads them: through basis functions of states and actions, which stream into LSTD."""
+"""BEBF's features at sampled transitions, and LSTD on them in one pass over the data."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from torchvfa.methods.generated.incremental_lstd import check_solution
 
 @dataclass(frozen=True)
 class Rows:
-    """Transitions, and how they bootstrap."""
+    """Transitions with their backup."""
 
     data: Transitions
     backup: Backup
 
     def features(self, functions: Functions) -> tuple[Tensor, Tensor]:
-        """φ at each row's state and action, and the γφ′ that it bootstraps from, both ``(m, n)``."""
+        """φ at each transition's state and action, and the γφ′ that it bootstraps from, both ``(m, n)``."""
         own, ahead = self.backup.coefficients()
         return _mixed(functions, self.data.state, own), _mixed(functions, self.data.next_state, ahead)
 
@@ -48,7 +48,7 @@ def streamed_lstd(functions: Functions, chunks: Iterable[Rows], bias: Tensor, ri
         )
         if not len(moments.sums):
             moments.reset(len(phi) + 1)
-        # The features have the action, the policy and the discount in them already.
+        # The features already include the action, the policy and the discount.
         moments.add(chunk, Backup(0 * backup.action, ones[:, None], ones, backup.ratio, 0 * ones))
         reward_squares += reward @ reward
     squares = moments.scales.mean_squares

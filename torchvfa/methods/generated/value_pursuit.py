@@ -23,19 +23,23 @@ from torchvfa.nn.features import Features, evaluate_features
 from torchvfa.nn.gaussians import Gaussians
 from torchvfa.nn.interpolators.points import spread_out
 
-_CENTERS, _OVERLAP = 400, 2.2
-_MAX_TABULAR_STATES = 1000
-_ATOMS_PER_ITERATION = 16
-_SWEEPS, _STEP = 20, 0.7  # part steps damp the oscillations that least squares sets off
-_SETTLED = 0.01  # of the largest value: how far from their limit the last sweeps may leave the values
-_LAST_SWEEPS = 1000  # mountain car at γ = 0.99 takes about 300
+_CENTERS = 400  # at the finest scale. With the coarser ones, OMP has over twice as many atoms as it may select
+_OVERLAP = 2.2  # widths, in distances between neighbouring centres. Narrower units would leave gaps between the atoms
+_MAX_TABULAR_STATES = 1000  # each needs an atom, and the atoms' Gram matrices grow as the square of that
+_ATOMS_PER_ITERATION = 16  # so that 256 atoms are spread over most of the 20 iterations, and later ones can use links
+_SWEEPS = 20  # backups in an iteration, which together cost about as much as its selection
+_STEP = 0.7  # partial steps damp the oscillations of least-squares value iteration
+_SETTLED = 0.01  # how far from their limit the last backups may leave the values, as a share of the largest
+_LAST_SWEEPS = 1000  # the most backups after the last iteration. Mountain car at γ = 0.99 takes about 300
+_PATIENCE = 240  # backups without progress: enough to shorten the step fully, and two horizons at γ = 0.99
 _BASE = -1  # the source of an atom that no iteration generated
 
 
 def ramps(value: Tensor, position: Tensor) -> Tensor:
-    """The default links: max(v − t, 0) for t = 0, ⅛, …, and every other one times terms in the first six coordinates.
+    """The default links: max(v − t, 0) for t = 0, ⅛, …, ⅞, and every second one times low powers of the state.
 
-    Those terms include even ones, since odd ones can add nothing to a value that is symmetric about the centre.
+    The powers are linear and quadratic terms in the first six state variables. Linear terms alone could add nothing to
+    a value function that is symmetric about the centre.
     """
     hinges = (value[:, None] - torch.arange(8, device=value.device) / 8).clamp_min(0)
     x = 2 * position[:, :6] - 1
@@ -46,42 +50,43 @@ def ramps(value: Tensor, position: Tensor) -> Tensor:
 class ValuePursuit(Method):
     """Value iteration whose regressor is orthogonal matching pursuit, on a dictionary that grows.
 
-    Each iteration selects the atoms that are worth their complexity penalty, and makes clipped backups on all those
-    selected. When the dictionary has too few to offer, link functions of the present value function join it.
+    An *atom* is a candidate feature. Each iteration selects the atoms whose gain exceeds a complexity penalty, and
+    makes clipped backups on all selected atoms. When too few are worth selecting, *links* join the dictionary: new
+    atoms that are functions of the present value function.
 
     Args:
         gamma: The discount, in [0, 1].
-        n_actions: By default, the data's. Data without actions give V.
+        n_actions: By default, inferred from the data. Data without actions give V.
         dictionary: The base atoms, a module or function from ``(n, d)`` states to ``(n, k)``. A constant is added. By
             default, Gaussian units at several scales, or an indicator for each state of a finite task.
         links: From ``(n,)`` values and ``(n, d)`` states, both scaled to [0, 1], to ``(n, m)`` new atoms of about that
-            size. By default, ramps in the value, alone and times low powers of the coordinates.
+            size. By default, ramps in the value, alone and times low powers of the state variables.
         grow: Whether to use the links.
-        penalty: The price of an atom, as a multiple of what noise alone would gain. By default 1, or 0 for indicators.
+        penalty: The cost of an atom, as a multiple of its gain on pure noise. By default 1, or 0 for indicators.
         max_atoms: The most atoms in use. Indicators are exempt.
-        max_iterations: By default 20, or 500 with indicators. It ends sooner once the values settle, and by
-            default it then sweeps on the atoms that it has until they do.
+        max_iterations: By default 20, or 500 with indicators. The fit ends sooner if the values converge. With the
+            default, it ends with backups on the selected atoms until they do.
         seed: As for `Method`.
 
     Attributes:
         weights: ``(atoms, outputs)``.
-        sources: For each atom, the stage that generated it, or −1.
-        warp: What states pass through first, unless a dictionary was given.
-        support: Where the data tried each action. An untried one is valued below the rest.
+        sources: For each atom, the index of the earlier value function that it is a link of, or −1.
+        warp: The transform of the states before the atoms. It is the identity if a dictionary was given.
+        support: Where the data tried each action. An untried action is valued below the others.
     """
 
     controls = True
 
     weights: Tensor
     sources: Tensor
-    columns: Tensor  # each atom's place among its source's. Of the base atoms, 0 is the constant
+    columns: Tensor  # each atom's index among those of its source. Base atom 0 is the constant
     centers: Tensor
     inverse_widths: Tensor
     scales: Tensor  # one over the largest size of each atom of a given dictionary
     stage_weights: Tensor  # (stages, atoms, outputs): the value functions that links are applied to
     stage_ranges: Tensor  # (stages, 2)
     state_range: Tensor  # (2, d)
-    bounds: Tensor  # (2,): the values that the rewards allow
+    bounds: Tensor  # (2,): the range of returns that the rewards allow
 
     def __init__(
         self,
@@ -167,20 +172,20 @@ class ValuePursuit(Method):
         def errors(weights: Tensor) -> Tensor:
             return targets(weights) - taken(table.values(weights, successors=False).T, action)
 
-        if not (tabular or data.terminated.any()):  # or narrow atoms would be chosen to stand in for these constants
+        if not (tabular or data.terminated.any()):  # fit the constant first, or narrow atoms would be chosen for it
             weights = _sweep(table, targets, weights, _STEP, extrapolate=self.gamma < 1)[0]
         for done in range(1, iterations + 1):
             added = table.select(errors(weights), step, penalty) if table.room else 0
             weights = torch.cat([weights, weights.new_zeros(added, weights.shape[1])])
             weights, change = _sweep(table, targets, weights, _STEP, extrapolate=self.gamma < 1)
-            # Links read the maximum over all actions, legal or not, since a prediction has no mask to go by.
+            # Links read the maximum over all actions, legal or not, since a prediction has no mask.
             values = torch.stack([table.values(weights, successors=side).amax(0) for side in (False, True)])
             span = torch.stack(values[0].aminmax()).clamp(*self.bounds)
             tolerance = step_tolerance(self.gamma, 1e-9 if tabular else 1e-3) * float(span.abs().max())
             if not added and change <= tolerance and done > 1:
                 break
             if n_links and added < step and table.room:
-                span = span if span[1] - span[0] > tolerance else span[[0, 0]]  # or rounding would make the atoms
+                span = span if span[1] - span[0] > tolerance else span[[0, 0]]  # no links of mere rounding error
                 stages.append((weights, span))
                 table.extend([torch.stack([self._link(v, span, s).T for v, s in zip(values, sides, strict=True)])])
         tolerance = step_tolerance(self.gamma, 1e-9 if tabular else _SETTLED) * float(span.abs().max())
@@ -199,11 +204,11 @@ class ValuePursuit(Method):
 
     def _value_bounds(self, data: Transitions) -> Bounds:
         if self.gamma == 1 and data.reward.any() and not data.terminated.any():
-            raise DivergenceError("With gamma = 1 the data must hold a terminal state, and hold none. Lower gamma.")
+            raise DivergenceError("With gamma = 1 the data need a terminal state, but they have none. Lower gamma.")
         return return_bounds(data.reward, data.discount(self.gamma))
 
     def _choose_dictionary(self, data: Transitions) -> bool:
-        """Set up the base atoms, and say whether they are indicators."""
+        """Set up the base atoms, and return whether they are indicators."""
         state = data.state.double()
         if self.dictionary is not None:
             sizes = [
@@ -238,7 +243,7 @@ class ValuePursuit(Method):
     def _keep(
         self, selected: Tensor, n_base: int, n_links: int, weights: Tensor, stages: list[tuple[Tensor, Tensor]]
     ) -> None:
-        """Store what prediction needs of the selected atoms, which are numbered as in the table."""
+        """Store the selected atoms, given by their indices in the table, in the form that prediction uses."""
         generated, place = selected >= n_base, selected - n_base
         self.weights = weights.contiguous()
         self.sources = torch.where(generated, place // max(n_links, 1), _BASE)
@@ -262,21 +267,25 @@ def _settle(
     *,
     extrapolate: bool,
 ) -> tuple[Tensor, float]:
-    """Sweep until a backup changes the values by at most ``tolerance``, in shorter steps if they oscillate."""
-    step = _STEP
+    """Sweep until a backup changes the values by at most ``tolerance``, with shorter steps if they oscillate.
+
+    If even the shortest steps make no progress, return the iterate whose backup changed least.
+    """
+    step, best, misses = _STEP, (weights, change), 0
     for _ in range(_LAST_SWEEPS // _SWEEPS):
-        if change <= tolerance:
+        if change <= tolerance or misses * _SWEEPS >= _PATIENCE:
             break
         before, (weights, change) = change, _sweep(table, targets, weights, step, extrapolate=extrapolate)
         change *= _STEP / step
         step = step if change < before else max(0.8 * step, _STEP / 4)
-    return weights, change
+        best, misses = ((weights, change), 0) if change < best[1] else (best, misses + 1)
+    return best
 
 
 def _sweep(
     table: AtomTable, targets: Callable[[Tensor], Tensor], weights: Tensor, step: float, *, extrapolate: bool
 ) -> tuple[Tensor, float]:
-    """One iteration's backups, and the size of the last. They run in an orthonormal basis, where size means value."""
+    """One iteration's backups, and the size of the last. They use an orthonormal basis, in which that is V's change."""
     upper = table.factor.T
 
     def to_weights(values: Tensor) -> Tensor:
