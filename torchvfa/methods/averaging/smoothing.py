@@ -57,8 +57,13 @@ class Smoother:
         """
         if self.coarsening(column) == 1:
             return column
-        shared = self._smooth(column, torch.zeros_like(self._action)).values
-        return shared + self._smooth(column - shared, self._action).values
+        shared = self._smooth_twice(column, torch.zeros_like(self._action))
+        return shared + self._smooth_twice(column - shared, self._action)
+
+    def _smooth_twice(self, column: Tensor, action: Tensor) -> Tensor:
+        """The local means plus those of their residuals (Tukey's twicing), which restores flattened peaks."""
+        values, coarsening = self._smooth(column, action)
+        return values + self._means(column - values, action, round(len(self._points) / coarsening))[0]
 
     def _smooth(self, column: Tensor, action: Tensor) -> Smoothed:
         """The means with the least error if that is significantly below the finest's, or else the finest."""
