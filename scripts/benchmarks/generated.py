@@ -90,7 +90,7 @@ def baseline_rows() -> Iterator[list]:
 
 
 def per_sample(data: Transitions, stencil: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], k: int) -> None:
-    """The same rule as a plain NumPy loop."""
+    """The paper's per-sample rule as a NumPy loop. It makes no correction for maximisation bias."""
     theta, visits = np.zeros((k, 3)), np.zeros((k, 3))
     columns = data.state.double(), data.action, data.reward, data.next_state.double(), data.discount(0.99)
     for state, action, reward, next_state, discount in zip(*(column.numpy() for column in columns), strict=True):
@@ -232,11 +232,11 @@ def tenfold_rows() -> Iterator[list]:
 
 
 SECTIONS = {
-    "scale": (["features", "in use", "rounds", "seconds", "error", "peak MB of the process"], scale_rows),
+    "scale": (["features", "in use", "iterations", "seconds", "error", "peak MB of the process"], scale_rows),
     "baseline": (["method", "seconds", "error"], baseline_rows),
     "update": (["interpolator", "update, ms", "NumPy loop, ms", "speed-up"], update_rows),
-    "rivals": (["fit", "rows", "ms", "rival", "its ms", "ratio"], rival_rows),
-    "tenfold": (["fit", "10,000 rows: seconds", "MB", "100,000 rows: seconds", "MB"], tenfold_rows),
+    "rivals": (["fit", "transitions", "ms", "rival", "its ms", "ratio"], rival_rows),
+    "tenfold": (["fit", "10,000 transitions: seconds", "MB", "100,000: seconds", "MB"], tenfold_rows),
 }
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ METHODS: dict[str, Callable[..., KernelMethod]] = {
 
 
 class Stream:
-    """Walks in six dimensions, made a shard at a time. The action is whether the first coordinate rose."""
+    """Walks in six dimensions, made a shard at a time. The action is whether the first state variable rose."""
 
     def __init__(self, n: int) -> None:
         self.n = n
@@ -82,7 +82,7 @@ def tenfold() -> None:
         return [name, n, small[0], large[0], small[1], large[1]]
 
     cases = [*((name, 40_000) for name in METHODS), ("KLSPI", 200_000)]  # the last outgrows its cache at both sizes
-    print_table(["method", "rows", "CPU s", "at 10×", "GB", "at 10×"], (row(*case) for case in cases))
+    print_table(["method", "transitions", "CPU s", "at 10×", "GB", "at 10×"], (row(*case) for case in cases))
 
 
 def shared(name: str, n: int, rank: int, size: int, folder: str) -> tuple[float, list[float]]:
@@ -103,7 +103,7 @@ def ranks() -> None:
             )
         return [name, n, one[0], two[0], one[0] / two[0], max(abs(a - b) for a, b in zip(one[1], two[1], strict=True))]
 
-    header = ["method", "rows", "one process s", "two s", "speed-up", "largest gap"]
+    header = ["method", "transitions", "one process s", "two s", "speed-up", "largest gap"]
     print_table(header, (row(*case) for case in [("GPTD", 160_000), ("KernelModel", 100_000)]))
 
 

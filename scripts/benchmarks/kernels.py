@@ -73,7 +73,17 @@ def exact() -> None:
         gaps = [float((means[name] - means["scikit-learn"]).abs().max()) for name in ("torchvfa", "GPyTorch")]
         return [n, d, width, *seconds.values(), seconds["scikit-learn"] / seconds["torchvfa"], *gaps]
 
-    header = ["rows", "d", "width", "torchvfa s", "scikit-learn s", "GPyTorch s", "speed-up", "gap", "GPyTorch's gap"]
+    header = [
+        "transitions",
+        "d",
+        "width",
+        "torchvfa s",
+        "scikit-learn s",
+        "GPyTorch s",
+        "speed-up",
+        "gap",
+        "GPyTorch's gap",
+    ]
     cases = [(4000, 2, 0.5), (4000, 4, 1.0), (4000, 10, 2.0), (1000, 2, 0.5), (200, 2, 0.5)]
     print_table(header, (row(*case) for case in cases))
 
@@ -92,7 +102,7 @@ def tuned() -> None:
             cells += [seconds[name], root_mean_square(torch.as_tensor(predict(held.state)) - truth)]
         return [n, d, *cells, *[""] * (6 - len(cells))]
 
-    header = ["rows", "d", "GPTD s", "error", "KernelModel s", "error", "scikit-learn s", "error"]
+    header = ["transitions", "d", "GPTD s", "error", "KernelModel s", "error", "scikit-learn s", "error"]
     print_table(header, (row(*case) for case in [(200, 2), (1000, 4), (4000, 4), (40_000, 4)]))
 
 
@@ -100,7 +110,7 @@ def sparse() -> None:
     seconds, means = contest(20_000, 2, 0.5, 0.01, 3)
     returns = episodes(2000, 2, 1)[1]
     rows = [[name, seconds[name], f"{(means[name] - returns).square().mean().sqrt():.5f}"] for name in seconds]
-    print_table(["20,000 rows", "seconds", "held-out RMS error"], rows)
+    print_table(["20,000 transitions", "seconds", "held-out RMS error"], rows)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from torchvfa.methods import BEBF, KBRL, LSTD, InterpolatedQ, Method, ValuePursu
 from torchvfa.nn import RawState, RBFGrid
 
 GAMMA, SEEDS = 0.95, range(5)
-# Each task's environment, its policy for one state, and how many rollouts make a true value.
+# Each task's environment, its policy for one state, and how many rollouts estimate a true value.
 TASKS = {
     "puddle world": ("torchvfa/PuddleWorld-v0", lambda x, y: 1 if x < y else 3, 20),
     "swing-up": ("torchvfa/SwingUp-v0", lambda _, speed: 2 if speed > 0 else 0, 1),

@@ -1,6 +1,6 @@
 """The kernel methods' experiments: error maps and tuning on two rooms, and control.
 
-python -m scripts.experiments.kernel maps | tuning | gprl | klspi | prediction | control
+python -m scripts.experiments.kernel maps | tuning | gprl | klspi | pendulum | prediction | control
 """
 
 import argparse
@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from PIL import Image
@@ -122,11 +124,33 @@ def klspi() -> None:
     print_table(["random transitions", "balanced for 3,000 steps", "centres"], map(row, (500, 2000)))
 
 
+def pendulum() -> None:
+    """KLSPI's values from logs of random actions, against the returns of its own policy from the same states."""
+    gamma, env = 0.99, gym.make("Pendulum-v1").unwrapped
+
+    def discounted_return(method: KLSPI, state: np.ndarray) -> float:
+        env.state, total = np.array([np.arctan2(state[1], state[0]), state[2]]), 0.0
+        for step in range(300):
+            state, reward, *_ = env.step(method.act(state))
+            total += gamma**step * reward
+        return total
+
+    def row(seed: int) -> list[object]:
+        data, method = collect("Pendulum-v1", steps=4000, seed=seed), KLSPI(gamma=gamma)
+        centers, states = method.fit(data)["basis/n_active"], data.state[::410]
+        returns = [discounted_return(method, state) for state in states.numpy()]
+        return [seed, centers, float(method(states).amax(1).mean()), statistics.mean(returns)]
+
+    print_table(["seed", "centres", "mean value", "mean return"], map(row, range(3)))
+
+
 def prediction() -> None:
     def row(env: str, name: str, policy: Policy | None, gamma: float) -> list[object]:
         data, held = collect(env, policy, steps=1500, seed=0), collect(env, policy, steps=4000, seed=1)
         carry = gamma * held.continues.double()
-        whole = discounted_sums((~held.continues & ~held.terminated).double(), carry) < 0.02  # little was cut off
+        whole = (
+            discounted_sums((~held.continues & ~held.terminated).double(), carry) < 0.02
+        )  # truncation loses under 2% of the return
         state, returns, errors = held.state[whole], discounted_sums(held.reward, carry)[whole], []
         for method in (KernelModel(gamma=gamma), KLSTD(gamma=gamma), GPTD(gamma=gamma)):
             method.fit(data)
@@ -159,11 +183,11 @@ def control() -> None:
         ("Pendulum-v1", collect, 0.95),
         ("torchvfa/PuddleWorld-v0", collect_uniform, 0.98),
     ]
-    print_table(["task", "data", "γ", "GPRL, 500 rows", "KLSPI, 2,000 rows"], (row(*case) for case in cases))
+    print_table(["task", "data", "γ", "GPRL from 500", "KLSPI from 2,000"], (row(*case) for case in cases))
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (maps, tuning, gprl, klspi, prediction, control)}
+    sections = {section.__name__: section for section in (maps, tuning, gprl, klspi, pendulum, prediction, control)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)
     sections[parser.parse_args().section]()
