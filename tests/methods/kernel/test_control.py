@@ -59,6 +59,15 @@ def test_klspi_balances_the_pendulum_with_its_defaults():
     assert evaluate(method, "torchvfa/Balance-v0", episodes=3, max_steps=300).tolist() == [0, 0, 0]  # a fall pays −1
 
 
+def test_klspi_finds_a_kink_that_the_uniform_policy_s_values_lack():
+    state, action = np.linspace(-1, 1, 400), np.arange(400) % 2
+    columns = {"reward": (2 * action - 1) * state, "next_state": 0.9 * state, "terminated": np.zeros(400)}
+    method = KLSPI(gamma=0.95)
+    method.fit(Transitions(state=state, action=action, **columns))
+    truth = torch.from_numpy(np.abs(state) / (1 - 0.9 * 0.95))  # the uniform policy's V is zero, and its Q is linear
+    assert (method(state).amax(1) - truth).norm() < 0.1 * truth.norm()
+
+
 def test_gprl_solves_for_the_values_at_its_support_states():
     data = dense.smooth_task(60)
     method = GPRL(GaussianKernel(0.8), gamma=GAMMA, noise=0.1)

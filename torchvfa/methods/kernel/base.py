@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import ActionSpace, Policy, Transitions
+from torchvfa.data.sampling import spread_rows
 from torchvfa.distributed import Communicator
 from torchvfa.inputs import check_count, check_memory, check_number
 from torchvfa.linalg import root_mean_square
@@ -175,9 +176,9 @@ class KernelMethod(Method, abstract=True):
     def _capacity(self) -> int:
         return self.max_centers or SPARSE_CENTERS
 
-    def _tolerance_for(self, noise: float, dictionary: Dictionary, sample: Steps) -> float:
+    def _tolerance_for(self, noise: float, dictionary: Dictionary, points: Tensor) -> float:
         """The dictionary's tolerance. By default it is so far below the regulariser that it changes no value."""
-        size = float(dictionary.diagonal(sample.thinned(256).point).mean())
+        size = float(dictionary.diagonal(points[spread_rows(len(points), 256, points.device)]).mean())
         default = 1e-6 * min(noise / size, 1) if size else 0
         return max(default if self.tolerance is None else self.tolerance, FINEST)
 

@@ -158,7 +158,7 @@ class GPTD(KernelMethod):
         self.support = self._support_of(sample)
         if self._is_exact(count) and self._has_noise(sample) and not (self._bootstraps and _cuts(sample) > _EXACT_CUTS):
             return self._solve_exactly(sample)
-        self._start_sparse(sample, self._tolerance_for(self._settings.noise, self.dictionary, sample))
+        self._start_sparse(sample, self._tolerance_for(self._settings.noise, self.dictionary, sample.point))
         for chunk, mine in batches.communicator.take_turns(regroup(stream(), CHUNK_ROWS)):
             self._add(chunk, counted=mine)
         batches.communicator.check_same(self.dictionary.centers)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchvfa.data import Batches, MaskedPolicy, Policy, Spaces
 from torchvfa.data.policies import UniformPolicy
+from torchvfa.data.states import distinct_rows
 from torchvfa.functional import Bounds, clip_in_order, greedy_actions, return_bounds
 from torchvfa.inputs import check_number
 from torchvfa.methods.core import Diagnostics
@@ -19,11 +20,15 @@ from torchvfa.methods.kernel.lspi import DictionaryLSPI
 from torchvfa.methods.kernel.model_selection import choose_kernel
 from torchvfa.methods.kernel.steps import Steps, state_points
 from torchvfa.methods.kernel.tuning import TUNING_ROWS, open_parts, scaled_widths
+from torchvfa.nn.kernels import Kernel
 
 _NOISES = (1, 0.3, 0.1, 0.03, 0.01)  # times k(s, s). Close enough for each policy to start the next
 _EVALUATION_NOISE = 0.1  # a given policy's successors lie off the data too, and there is no optimality error to go by
 _NARROWING = 0.65  # about doubles the number of centres on a two-dimensional task
+_MAX_NARROWINGS = 16  # for one dictionary: a factor of 1,000, which undoes the widest kernel that tuning can give
+_GROWTH = 1.4, 4  # a narrower dictionary has this times the centres, plus this many. Fewer may add only useless terms
 _CLEAR_GAIN = 0.95  # a narrower kernel must get below this share of the error, since more weights always gain a little
+_LARGE_GAIN = 0.75  # below this share, the error is mostly the kernel's, and a still narrower one is worth its time
 _TRANSITIONS_PER_WEIGHT = 2  # with fewer, the optimality error on the data falls merely because the fit interpolates
 _ERROR = "value/optimality_error"
 
@@ -42,10 +47,9 @@ class _Solution(NamedTuple):
     stage: int
     diagnostics: Diagnostics
 
-    def improves_on(self, other: "_Solution") -> bool:
-        """Whether this one has converged, and to a clearly smaller optimality error."""
-        error, other_error = (solution.diagnostics[_ERROR] for solution in (self, other))
-        return bool(self.diagnostics[CONVERGED]) and error < _CLEAR_GAIN * other_error
+    def improves_on(self, other: "_Solution", share: float) -> bool:
+        """Whether this one has converged, with less than ``share`` of the other's optimality error."""
+        return bool(self.diagnostics[CONVERGED]) and self.diagnostics[_ERROR] < share * other.diagnostics[_ERROR]
 
 
 class _GreedyPolicy(MaskedPolicy):
@@ -64,7 +68,7 @@ class KLSPI(KernelMethod):
 
     Args:
         kernel, gamma, seed: As for `KernelMethod`. Widths that are None are tuned as by `KernelModel` for the uniform
-            policy. Optimal values have sharper ridges, so narrower ones are used if they lower the optimality error.
+            policy. Optimal values have sharper ridges, so the widths then shrink while the optimality error falls.
         noise: The regulariser. Each evaluation is a `KernelModel` with both regularisers at this value. None starts
             with a strong one, because greedy successors lie off the data, and lowers it while the optimality error
             falls. None also moves Q's prior mean from zero to the low end of the values.
@@ -124,24 +128,38 @@ class KLSPI(KernelMethod):
         bounds = reduce(Bounds.union, (return_bounds(batch.reward, batch.discount(self.gamma)) for batch in data))
         solve = partial(self._solve, data=data, count=count, sample=sample, bounds=bounds, policy=policy)
 
-        best, given = solve(self._covering(candidates[choice], sample)), self._state_kernel(choice)
-        if policy is None and open_parts(given):
-            kernel = scaled_widths(best.dictionary.kernel, given, _NARROWING)
-            narrower = self._covering(Dictionary(kernel, candidates[choice].action_gram), sample)
-            if len(best.dictionary) < len(narrower) <= count / (_TRANSITIONS_PER_WEIGHT * n_actions):
-                trial = solve(narrower, best)
-                best = trial if trial.improves_on(best) else best
+        best, given = solve(self._covering(candidates[choice].kernel, sample)), self._state_kernel(choice)
+        narrows, most = policy is None and bool(open_parts(given)), count // (_TRANSITIONS_PER_WEIGHT * n_actions)
+        while narrows and (narrower := self._narrower(best.dictionary, given, sample, most)):
+            trial = solve(narrower, best)
+            narrows, best = (
+                trial.improves_on(best, _LARGE_GAIN),
+                trial if trial.improves_on(best, _CLEAR_GAIN) else best,
+            )
         self.dictionary, self._choice = best.dictionary, choice
         self.weights, self.prior_mean = best.dictionary.unwhiten(best.weights), best.prior_mean
         self.bounds = self.weights.new_tensor(bounds if self.noise is None else [])
         return best.diagnostics
 
-    def _covering(self, candidate: Dictionary, sample: Steps) -> Dictionary:
-        """A dictionary of states with the candidate's kernel, whose centres cover the sample."""
-        dictionary, points = candidate.on_states(), state_points(sample.state)
-        least_noise = _NOISES[-1] * float(dictionary.diagonal(points).mean()) if self.noise is None else self.noise
-        dictionary.cover(points, self._tolerance_for(least_noise, candidate, sample), self._capacity)
+    def _covering(self, kernel: Kernel, sample: Steps) -> Dictionary:
+        """A dictionary of states whose centres cover the sample."""
+        points = state_points(sample.state)
+        dictionary = Dictionary(kernel, points.new_ones(1, 1))
+        size = float(dictionary.diagonal(points).mean())
+        least_noise = _NOISES[-1] * size if self.noise is None else self.noise
+        dictionary.cover(points, self._tolerance_for(least_noise, dictionary, points), self._capacity)
         return dictionary
+
+    def _narrower(self, dictionary: Dictionary, given: Kernel, sample: Steps, most: int) -> Dictionary | None:
+        """A dictionary with narrower tuned widths and clearly more centres, if there is one of at most ``most``."""
+        wanted = min(_GROWTH[0] * len(dictionary) + _GROWTH[1], len(distinct_rows(sample.state)[0]))
+        if not len(dictionary) < wanted <= min(most, self._capacity):
+            return None
+        for _ in range(_MAX_NARROWINGS):
+            dictionary = self._covering(scaled_widths(dictionary.kernel, given, _NARROWING), sample)
+            if len(dictionary) >= wanted:
+                return dictionary if len(dictionary) <= most else None
+        return None
 
     def _solve(
         self,

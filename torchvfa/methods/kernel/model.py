@@ -182,7 +182,7 @@ class KernelModel(KernelMethod):
                 size, dictionary = trial.best_size(), trial.dictionary  # the size holds only for these centres
                 dictionary.truncate(size)
             else:
-                tolerance = self._tolerance_for(least, dictionary, sample)
+                tolerance = self._tolerance_for(least, dictionary, sample.point)
                 _choose_centers(dictionary, sample, stream() if count > len(sample) else (), tolerance, limit)
             chunks = (chunk.centered(self.prior_mean, self.gamma) for chunk in regroup(stream(), CHUNK_ROWS))
             regressions = Regressions.sparse(dictionary, chunks, batches.communicator)
