@@ -1,7 +1,8 @@
 """AdaptiveActorCritic beside Stable-Baselines3's SAC, on one thread. It needs the extras `mujoco` and `box2d`.
 
 `returns` scores the agent, and `speed` times a step of both. `curves` trains SAC too, for hours, and draws both against
-steps and CPU time. Each run's result is kept in a file, so an interrupted benchmark goes on where it stopped.
+steps and CPU time. Each run's result is kept in a file, so an interrupted benchmark resumes, and a larger `--seeds`
+runs only the missing seeds.
 """
 
 import argparse
@@ -37,7 +38,7 @@ TASKS = {
     "Reacher-v5": Task(20_000, 100),
     "MountainCarContinuous-v0": Task(20_000, 20),
     REGULATOR: Task(20_000, 50),
-    "LunarLanderContinuous-v3": Task(40_000, 10),
+    "LunarLanderContinuous-v3": Task(40_000, 20),
     "Pusher-v5": Task(50_000, 30),
     "HalfCheetah-v5": Task(100_000, 5),
     "Hopper-v5": Task(100_000, 5),
@@ -93,7 +94,7 @@ def cpu_seconds(learn: Callable[[int], object], steps: int) -> float:
 
 
 def run(make: Callable[[str, int], Learner], task: str, seed: int) -> list[Point]:
-    path = FOLDER / f"{make.__name__}_{task.replace('/', '_')}_{seed}.json"
+    path = FOLDER / f"{make.__name__}_{task.replace('/', '_')}_{TASKS[task].steps}_{seed}.json"
     if not path.exists():
         (learn, agent), points = make(task, seed), [Point(0, 0.0, 0.0)]
         for share in CURVE_SHARES:
@@ -120,7 +121,7 @@ def speed_rows(tasks: Sequence[str], _: range) -> Iterator[list[object]]:
     for task in tasks:
         learn, steps = sac(task, 0)[0], TASKS[task].steps
         learn(150)
-        theirs, ours = cpu_seconds(learn, 200) / 200, cpu_seconds(actor_critic(task, 0)[0], steps) / steps
+        theirs, ours = cpu_seconds(learn, 200) / 200, run(actor_critic, task, 0)[-1].seconds / steps
         yield [task, 1000 * theirs, 1000 * ours, theirs / ours]
 
 
@@ -154,7 +155,10 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="+", choices=SECTIONS)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), metavar="ID")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--steps", type=int, help="the length of a run, instead of each task's own")
     arguments = parser.parse_args()
+    if arguments.steps:
+        TASKS.update({name: task._replace(steps=arguments.steps) for name, task in TASKS.items()})
     FOLDER.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     for section in arguments.sections:

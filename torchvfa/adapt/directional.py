@@ -1,4 +1,4 @@
-"""Fitting a `DirectionalNetwork` by weighted least squares, while its units turn, grow and are pruned.
+"""Fitting a `DirectionalNetwork` by weighted least squares, while its units are adapted, added and pruned.
 
 Points should be whitened, and end with a coordinate that is 1.
 """
@@ -20,13 +20,13 @@ _FIRST_GROWTH, _GROWTH = 32, 12  # units a call: then about a tenth of a grown n
 _BLUNTEST, _SHARPEST = 0.5, 4.0  # a candidate's inverse width, in standard deviations along its direction
 _UNITS_PER_ROOT_ROW = 2.0  # so that the data for each unit grow with the data
 _BATCH_ROWS = 256
-_TURN_RATE = 0.06  # the length of a direction's first steps, so that sixty can replace a blunt one
+_TURN_RATE = 0.06  # the length of a direction's first steps, so that sixty steps can replace a wide unit
 _WEIGHT_RATE = 0.003  # in units of the error's scale. Least squares sets the weights afterwards
 _WARM_UP = 5  # steps before Adam's estimate of the gradient's size can be trusted
 _ROUNDING = 1e-6  # of a diagonal entry: what float32 products lose
 
 _PRIOR = 0.01  # the precision of a classifier's weights: a unit may shift the log-odds by about ten
-_SUREST, _LONGEST_STEP = 9.0, 3.0  # log-odds: sure points keep some weight, and wrong ones cannot take all of it
+_SUREST, _LONGEST_STEP = 9.0, 3.0  # log-odds: limits on the weights of confident and of misclassified points
 _NEWTON_STEPS, _STEP_LENGTHS = 4, (1.0, 0.4, 0.1, 0.01, 0.0)  # the last length ensures that the loss never rises
 
 
@@ -54,12 +54,13 @@ def refit(
     scale: Tensor | None = None,
     final_targets: Tensor | None = None,
 ) -> None:
-    """Turn the units by gradient steps, add the best candidates, prune to ``capacity``, and solve for the weights.
+    """Fit the directions by Adam, add the best candidate units, prune to ``capacity``, and solve for the weights.
 
     Args:
         ridge: The penalty on the squared weights, relative to the weighted mean squared error.
-        steps: How many steps of Adam turn the units.
-        scale: The ``(m,)`` errors that count alike in the outputs. By default, the targets' standard deviations.
+        steps: The number of Adam steps.
+        scale: The ``(m,)`` scales by which the outputs' errors are divided. By default, the targets' standard
+            deviations.
         final_targets: What the weights are solved for, if not the targets that choose the units.
     """
     points, targets, weights = examples
@@ -81,7 +82,7 @@ def refit(
 def nudge(network: DirectionalNetwork, activations: Tensor, changes: Examples, *, damping: float) -> None:
     """Change the outputs by ``changes.targets``, as nearly as the present units allow.
 
-    ``damping`` penalises the change of the weights, so what the examples do not reach stays as it was.
+    ``damping`` penalises the change of the weights, so outputs far from the examples stay as they were.
     """
     root = (changes.weights / changes.weights.sum()).sqrt()[:, None]
     features = torch.cat([activations, changes.points], 1).mul_(root)
@@ -154,7 +155,7 @@ def _best_candidates(
 ) -> Tensor:
     """The directions of the new units that best explain the errors.
 
-    A candidate is centred on a point with a large error, and faces another point, so it follows the data's own
+    A candidate is centred on a point with a large error, and points at another point, so it follows the data's own
     correlations. Random factors on its coordinates bring some candidates close to an axis.
     """
     points, targets = examples.draw(min(len(examples.points), _SCORING_ROWS), generator)
@@ -181,7 +182,7 @@ def _solve(
     (n, d), k = points.shape, directions.shape[1]
     targets = torch.cat([targets, final], 1)
     level = weights @ targets / n
-    # Blunt units are nearly constant, and float32 would lose the rest of them unless they were centred.
+    # Wide units are nearly constant, and float32 would lose their variation unless they were centred.
     means = torch.cat([bump(points[:: 1 + n // CHUNK_ROWS] @ directions).mean(0), points.new_zeros(d)])
     sums = points.new_zeros(k + d, k + d + targets.shape[1], dtype=torch.float64)
     for chunk, target, root in zip(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +26,8 @@ class Linearization(NamedTuple):
     Attributes:
         outputs: ``(n, m)``.
         activations: ``(n, k)``.
-        pull_back: From the ``(n, m)`` gradient of something with respect to the outputs to its ``(n, d)`` gradient
-            with respect to the points.
+        pull_back: The vector-Jacobian product: from an ``(n, m)`` gradient with respect to the outputs to the
+            ``(n, d)`` gradient with respect to the points.
     """
 
     outputs: Tensor
@@ -37,9 +38,9 @@ class Linearization(NamedTuple):
 class DirectionalNetwork(FittedModule):
     """f(x) = Σⱼ wⱼ·exp(−(vⱼ·x)²/2) + Lᵀx, in float32. `torchvfa.adapt.directional` grows, prunes and fits it.
 
-    A unit varies along its direction vⱼ alone, so its cost is linear in the number of coordinates, and one unit can
-    follow any combination of them. The last coordinate of a point must be 1, which gives each unit its centre and the
-    linear part its constant. A new network has no units, and is zero.
+    A unit varies along its direction vⱼ alone, so its cost is linear in the number of inputs, and one unit can
+    depend on any linear combination of them. The last coordinate of a point must be 1, which gives each unit its
+    centre and the linear part its constant. A new network has no units, and is zero.
 
     Attributes:
         directions: ``(d, k)``.
@@ -65,6 +66,11 @@ class DirectionalNetwork(FittedModule):
     def forward(self, points: Tensor) -> Tensor:
         """The ``(n, m)`` outputs at ``(n, d)`` points."""
         return torch.addmm(points @ self.linear, bump(points @ self.directions), self.weights)
+
+    def at(self, point: np.ndarray) -> np.ndarray:
+        """The ``(m,)`` outputs at one point, for a network on the CPU. NumPy's calls cost a fifth of torch's."""
+        offsets = point @ self.directions.numpy()
+        return np.exp(-0.5 * offsets * offsets) @ self.weights.numpy() + point @ self.linear.numpy()
 
     def in_chunks(self, points: Tensor) -> Tensor:
         """The same as calling the network, and faster on many points."""

@@ -2,12 +2,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.adapt.test_directional import random_network
+from tests.adapt.test_directional import random_network, random_points
 from torchvfa import Transitions, collect
 from torchvfa.functional import Bounds
-from torchvfa.methods.actor_critic.experience import best_constant_action, plausible_values, recent_sample
+from torchvfa.methods.actor_critic.experience import (
+    best_constant_action,
+    plausible_values,
+    recent_sample,
+    rollout_length,
+)
 from torchvfa.methods.actor_critic.frame import Frame
-from torchvfa.methods.actor_critic.imagination import imagine
+from torchvfa.methods.actor_critic.imagination import Rollouts, imagine
+from torchvfa.methods.actor_critic.improvement import Tether, ascent_direction
 from torchvfa.methods.actor_critic.model import Experience, Simulator, WorldModel
 
 GAMMA, LAM = 0.9, 0.7
@@ -117,3 +123,35 @@ def test_samples_keep_their_order_and_favour_the_newer_transitions():
     assert sample.continues.double().mean() > 0.95
     assert (sample.episode.diff() >= 0).all()
     assert sample.episode.median() > 30
+
+
+@pytest.mark.parametrize(("angle", "expected"), [(0.001, 16), (0.13, 10), (1.0, 6)])
+def test_rollouts_are_longer_where_the_time_step_is_shorter(angle, expected):
+    phase = angle * torch.arange(7000.0)  # a sinusoid changes by `angle` standard deviations a step
+    state = torch.stack([1e4 * phase.sin(), 1e-4 * phase.cos(), torch.ones(7000)], 1)
+    data = Transitions(state=state[:-1], next_state=state[1:], reward=phase[1:], terminated=torch.zeros(6999))
+    assert rollout_length(data, 16) == expected
+    assert rollout_length(data, 2) == 2
+
+
+@pytest.mark.parametrize(("best", "least", "most"), [(0.01, 0.001, 0.01), (1.0, 0.05, 0.15)])
+def test_the_actor_takes_full_steps_far_from_the_best_action_and_does_not_pass_it(best, least, most):
+    noise, zeros = 0.02 * torch.randn(4000, 1), torch.zeros(4000, 1)
+    ascent = -50 * (noise - best)  # of a return that is quadratic in the action
+    rollouts = Rollouts(zeros, torch.ones(4000), zeros, zeros, zeros, zeros, zeros, ascent, noise)
+    assert least < Tether().changes(rollouts, ascent_direction(rollouts)).mean() < most
+
+
+def test_rare_collisions_do_not_hide_the_effect_of_an_action():
+    points, action = random_points(1500, 2), 2 * torch.rand(1500, 1) - 1
+    effect = 0.05 * (action[:, 0] > 0)
+    collisions = 3 * torch.randn(1500) * (torch.rand(1500) < 0.01)
+    change = torch.stack([effect + collisions, 0.1 * points[:, 0].sin(), torch.zeros(1500)], 1)
+    never = torch.zeros(1500, dtype=torch.bool)
+    data = Experience(points, action, points[:, 1].square(), points + change, never, never, torch.ones(1500))
+    world, generator = WorldModel(3, 1), torch.Generator().manual_seed(0)
+    for _ in range(3):
+        world.fit(data, torch.eye(3).double(), 32, generator)
+    step, rows = Simulator(world, data).step, torch.arange(1500)
+    on, off = (step(points, torch.full_like(action, level), rows)[0][:, 0] for level in (0.5, -0.5))
+    assert (on - off - 0.05).abs().median() < 0.015

@@ -15,7 +15,12 @@ from torchvfa.functional import effective_horizon
 from torchvfa.inputs import check_count, check_finite, check_number
 from torchvfa.linalg import root_mean_square
 from torchvfa.methods.actor_critic.acting import ActorPolicy, Noise, from_unit_box, unit_actions
-from torchvfa.methods.actor_critic.experience import best_constant_action, plausible_values, recent_sample
+from torchvfa.methods.actor_critic.experience import (
+    best_constant_action,
+    plausible_values,
+    recent_sample,
+    rollout_length,
+)
 from torchvfa.methods.actor_critic.frame import Frame
 from torchvfa.methods.actor_critic.improvement import Improvement, Tether
 from torchvfa.methods.actor_critic.model import Experience, Simulator, WorldModel
@@ -24,41 +29,41 @@ from torchvfa.methods.core import Diagnostics
 from torchvfa.methods.core.diagnostics import CONVERGED
 from torchvfa.nn.directional import DirectionalNetwork
 
-MAX_COORDINATES = 512  # of a state. Whitening and the model's linear part grow as the square of this
+MAX_COORDINATES = 512  # state variables. Whitening and the model's linear part grow as the square of this
 
-_FIRST_ROUND, _SHORTEST_ROUND = 500, 250  # steps: before the first, a model says little
+_FIRST_ROUND, _SHORTEST_ROUND = 500, 250  # steps. With fewer, the first model would be useless
 _SAMPLE_ROWS = 12_000  # real transitions in a round
 _FIRST_NOISE = 0.5  # in half-ranges of the action, so that the first round spans them
-_NOVELTY_GAMMA = 0.98  # a horizon of 50 steps: crowding changes each round, so a longer one would not settle
-_MAX_FIT_ROUNDS = 60  # about 3,000 steps of lookahead
+_NOVELTY_GAMMA = 0.98  # a horizon of 50 steps: the novelty reward changes each round, so a longer one would not settle
+_MAX_FIT_ROUNDS = 60  # thousands of steps of lookahead
 _PROBES, _TREND_ROUNDS = 512, 4  # the states and rounds over which a fit looks for a trend in V
 
 
 class AdaptiveActorCritic(Method):
     """An actor and a critic that learn by least squares from short rollouts in a learned model. For Box actions.
 
-    The model, the critic and the actor are each a `DirectionalNetwork` that grows and prunes its own units. An update
-    adds the new transitions to the replay buffer, and then makes one round. It refits the model, reshapes the other two
-    networks, and runs ``sweeps``. Each sweep imagines rollouts from recorded states, fits the critic to their
-    λ-returns, and moves the actor up the gradients of those.
+    The model, the critic and the actor are each a `DirectionalNetwork` that grows and prunes its own units. ``update``
+    adds the new transitions to the replay buffer, refits the model, and runs ``sweeps`` iterations of policy iteration.
+    Each simulates rollouts from recorded states, fits the critic to their λ-returns, and moves the actor along the
+    gradients of the returns.
 
-    ``fit`` learns from fixed data, where no error of the model is ever put right. It therefore keeps the actor about as
-    close to the logged policy as the logged actions are. Calling the agent gives V, and `act` gives the vector.
+    ``fit`` learns from fixed data, where no new transition can correct the model. It therefore keeps the actor within
+    about one standard deviation of the logged policy. Calling the agent gives V, and `act` gives an action.
 
     Args:
         gamma: The discount, in [0, 1].
         lam: The trace parameter λ, in [0, 1].
-        horizon: The steps in a rollout.
+        horizon: The most steps in a rollout. Rollouts are shorter on tasks whose states change quickly.
         sweeps: Iterations of the critic and the actor in a round.
         capacity: The most units in a network.
-        memory: The most transitions that it keeps. Beyond that it drops stretches of them at random.
+        memory: The size of the replay buffer, in transitions. When it is full, random segments are dropped.
         seed: As for `Method`.
 
     Attributes:
         steps: How many transitions it has seen.
-        noise: The size of the noise that explores, in half-ranges of the action.
+        noise: The standard deviation of the exploration noise, in half-ranges of the action.
         constant_action, constant_value: The best action and its value while rewards depend on the action alone, and
-            otherwise empty. The actor and the critic then learn the way to rarely visited states, to explore with.
+            otherwise empty. The actor and the critic then maximise a novelty reward, for exploration.
     """
 
     controls = True
@@ -74,9 +79,9 @@ class AdaptiveActorCritic(Method):
         self,
         *,
         gamma: float = 0.99,
-        lam: float = 0.9,
-        horizon: int = 6,
-        sweeps: int = 10,
+        lam: float = 0.95,
+        horizon: int = 16,
+        sweeps: int = 12,
         capacity: int = 160,
         memory: int = 100_000,
         seed: int = 0,
@@ -103,17 +108,17 @@ class AdaptiveActorCritic(Method):
 
     @property
     def policy(self) -> ActorPolicy:  # type: ignore[override]
-        """The actor: from ``(n, d)`` states to ``(n, m)`` actions. It follows the agent as that learns."""
-        return ActorPolicy(self, self._unit_actions)
+        """The policy, from ``(n, d)`` states to ``(n, m)`` actions. It always uses the agent's current weights."""
+        return ActorPolicy(self, self._unit_actions, self._unit_action_at)
 
     @property
     def exploring_policy(self) -> Policy:
         rng = np.random.default_rng([self.seed, int(self.steps), Communicator.of().rank])
-        return ActorPolicy(self, self._actor_actions, Noise(float(self.noise), rng))
+        return ActorPolicy(self, self._actor_actions, self._actor_action_at, Noise(float(self.noise), rng))
 
     @property
     def round_steps(self) -> int:  # type: ignore[override]
-        """A round costs about the same at any stage, so rounds lengthen as a step tells less that is new."""
+        """Steps to collect before the next update. An update has a fixed cost, so later rounds are longer."""
         steps = int(self.steps)
         return min(max(steps // 14, _SHORTEST_ROUND), _SAMPLE_ROWS // 8) if steps else _FIRST_ROUND
 
@@ -123,10 +128,13 @@ class AdaptiveActorCritic(Method):
         return sum(part.n_active for part in self.modules() if isinstance(part, DirectionalNetwork))
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
-        spaces = self.bound_spaces
-        return spaces.decode(self.policy(spaces.encode(observation), action_mask).tolist())
+        spaces, policy = self.bound_spaces, self.policy
+        state = spaces.encode(observation)
+        return spaces.decode(policy.choose(state, action_mask) or policy(state, action_mask).tolist())
 
     def act_on_each(self, observations: list[Any], action_masks: list[Any] | None = None) -> list[Any]:
+        if len(observations) == 1 and action_masks is None:
+            return [self.act(observations[0])]
         spaces = self.bound_spaces
         states = np.array([spaces.encode(observation) for observation in observations])
         return [spaces.decode(action) for action in self.policy(states, action_masks).tolist()]
@@ -194,6 +202,12 @@ class AdaptiveActorCritic(Method):
     def _actor_actions(self, state: Tensor) -> Tensor:
         return self.actor(self.frame(state)).tanh()
 
+    def _unit_action_at(self, state: np.ndarray) -> np.ndarray:
+        return self.constant_action.numpy() if self.searching else np.tanh(self.average_actor.at(self.frame.at(state)))
+
+    def _actor_action_at(self, state: np.ndarray) -> np.ndarray:
+        return np.tanh(self.actor.at(self.frame.at(state)))
+
     def _fit(self, batches: Batches, policy: Policy | None) -> Diagnostics:
         _refuse(policy)
         self._reset()
@@ -219,7 +233,7 @@ class AdaptiveActorCritic(Method):
         return self._round()
 
     def _round(self, logged: DirectionalNetwork | None = None) -> Diagnostics:
-        """Refit the model, and improve the policy in it. ``logged`` is fitted to the log, and holds the actor near."""
+        """Refit the model, and improve the policy in it. ``logged`` is fitted to the logged policy, if given."""
         generator, memory = self._generator(), self.replay_buffer.read(self.bound_spaces)
         real = recent_sample(memory, _SAMPLE_ROWS, generator, evenly=logged is not None)
         before = self(real.state)
@@ -253,7 +267,7 @@ class AdaptiveActorCritic(Method):
             generator,
             gamma=gamma,
             lam=self.lam,
-            horizon=self.horizon,
+            horizon=rollout_length(real, self.horizon),
             bounds=plausible_values(data, gamma),
             noise=float(self.noise),
         )
@@ -268,12 +282,13 @@ class AdaptiveActorCritic(Method):
             "value/change": root_mean_square(after - before) / (root_mean_square(after) or 1),
             "model/state_error": simulator.state_error,
             "model/reward_error": simulator.reward_error,
+            "model/rollout_length": improvement.horizon,
             "policy/noise": float(self.noise),
             "basis/n_active": self.n_active,
         }
 
     def _judge_rewards(self, data: Transitions) -> None:
-        """Start or stop searching. The actor stays, so that it still knows the way to a reward that it has found."""
+        """Start or stop searching. The actor is kept, so that it can return to a reward that it has just found."""
         constant = best_constant_action(data, unit_actions(data))
         if self.searching != (constant is not None):
             self.critic.reset()
@@ -294,4 +309,4 @@ def _only_fluctuates(history: list[Tensor]) -> bool:
 
 def _refuse(policy: Policy | None) -> None:
     if policy is not None:
-        raise ValueError("AdaptiveActorCritic seeks the best policy, and cannot evaluate a given one.")
+        raise ValueError("AdaptiveActorCritic learns the best policy, and cannot evaluate a given one.")

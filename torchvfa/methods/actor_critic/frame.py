@@ -1,5 +1,6 @@
-"""The coordinates in which the agent's networks see states."""
+"""Whitening of states, for the agent's networks."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -7,13 +8,13 @@ from torch.nn.functional import pad
 from torchvfa.data.states import fences
 from torchvfa.serialization import FittedModule
 
-_WIDEST_RANGE = 10.0  # in spreads, so that a coordinate that is nearly always zero does not dwarf the others
-_FARTHEST = 30.0  # in spreads. Anything beyond is a glitch
-_LEAST_VARIANCE = 0.05  # added along each direction, so that those which the states barely span are not blown up
+_WIDEST_RANGE = 10.0  # in standard deviations, so that a variable that is nearly always zero is not blown up
+_FARTHEST = 30.0  # in standard deviations. Anything beyond is clipped as an outlier
+_LEAST_VARIANCE = 0.05  # added to each principal component, so that those with little variance are not blown up
 
 
 class Frame(FittedModule):
-    """Whitens states into float32 points, and appends a coordinate that is 1. A constant coordinate becomes zero."""
+    """Maps a state to a float32 point: the whitened state, followed by a 1. A constant state variable becomes zero."""
 
     center: Tensor
     inverse_spread: Tensor
@@ -30,8 +31,13 @@ class Frame(FittedModule):
         standardized = ((state - self.center) * self.inverse_spread).clamp(-_FARTHEST, _FARTHEST)
         return pad((standardized @ self.whitening).float(), (0, 1), value=1.0)
 
+    def at(self, state: np.ndarray) -> np.ndarray:
+        """The point of one state, for a frame on the CPU."""
+        standardized = (state - self.center.numpy()) * self.inverse_spread.numpy()
+        return np.append(np.minimum(np.maximum(standardized, -_FARTHEST), _FARTHEST) @ self.whitening.numpy(), 1.0)
+
     def fit(self, state: Tensor, weights: Tensor) -> Tensor:
-        """Adopt the coordinates of weighted states, and return the matrix that takes new points to the old ones."""
+        """Fit the whitening to weighted states, and return the matrix that maps new points to the old ones."""
         old_center, old_map = self.center, self.inverse_spread[:, None] * self.whitening
         state, shares = state.clamp(*fences(state)), weights.double() / weights.sum()
         low, high = state.aminmax(dim=0)
@@ -51,5 +57,5 @@ class Frame(FittedModule):
         return to_old
 
     def standardizing(self) -> Tensor:
-        """The ``(d + 1, d + 1)`` matrix that takes points to standardised coordinates, which are not mixed."""
+        """The ``(d + 1, d + 1)`` matrix that maps points to standardised, but not decorrelated, state variables."""
         return torch.block_diag(torch.linalg.inv(self.whitening), self.whitening.new_ones(1, 1))

@@ -1,4 +1,4 @@
-"""Short imagined rollouts of the policy, with their λ-returns and the gradients of those."""
+"""Short rollouts of the policy in the learned model, with their λ-returns and value gradients."""
 
 from typing import NamedTuple
 
@@ -16,10 +16,11 @@ class Rollouts(NamedTuple):
     Attributes:
         points: Where each step begins.
         survival: The chance that the episode has lasted until then. It is never quite zero.
-        logits, actor_activations: The actor there. The action is the logits' tanh.
-        values, critic_activations: The critic there.
+        logits, actor_activations: The actor's outputs and features at the points. The action is tanh(logits).
+        values, critic_activations: The critic's outputs and features at the points.
         returns: The λ-returns.
         ascent: The gradient of each return with respect to the step's own action.
+        noise: The noise that was added to each action.
     """
 
     points: Tensor
@@ -30,6 +31,7 @@ class Rollouts(NamedTuple):
     critic_activations: Tensor
     returns: Tensor
     ascent: Tensor
+    noise: Tensor
 
 
 def imagine(
@@ -47,7 +49,7 @@ def imagine(
     """Follow the actor from the ``starts`` of recorded transitions ``rows``, with ``(horizon, n, m)`` action noise.
 
     The gradient runs back through the model, the actor and the critic, as in stochastic value gradients (Heess et al.,
-    2015). It treats every clipping as absent, so that an action at its bound can leave it again.
+    2015). It ignores all clipping, so that an action at its bound can leave it again.
     """
     (horizon, n, _), visited = noise.shape, [starts]
     choices: list[Linearization] = []
@@ -92,4 +94,5 @@ def imagine(
         critic_activations=critic_activations[:-n],
         returns=returns.flatten(),
         ascent=torch.cat(ascents[::-1]),
+        noise=noise.flatten(0, 1),
     )

@@ -1,4 +1,4 @@
-"""Policy iteration in imagination: least-squares steps of the critic and the actor."""
+"""Policy iteration in the learned model, by least-squares updates of the critic and the actor."""
 
 import math
 from dataclasses import dataclass
@@ -13,22 +13,26 @@ from torchvfa.methods.actor_critic.imagination import Rollouts, imagine
 from torchvfa.methods.actor_critic.model import Experience, Simulator
 from torchvfa.nn.directional import DirectionalNetwork
 
-_SWEEP_ROWS, _SHAPING_ROWS = 2048, 6144  # imagined steps: a dozen for each weight, and more to turn the units as well
+_SWEEP_STARTS, _SHAPING_STARTS = 320, 640  # rollouts: two for each weight, and twice that to fit the directions too
 _SHAPING_STEPS = 60  # of Adam in a round
 _CRITIC_SHARE, _ACTOR_SHARE = 0.8, 0.6  # of the capacity: they have fewer outputs than the model
-_CRITIC_RIDGE, _ACTOR_RIDGE = 1e-4, 1e-4  # the actor seeks out any ripple in the critic, and passes on its own
-_DAMPING = 2e-4  # about one of a sweep's steps: what none of them reaches stays as it was
-_STEP = 0.08  # the typical change of a logit in a sweep
-_LOOKAHEAD = 2.0  # the actor's units are shaped for this many such steps
+_CRITIC_RIDGE, _ACTOR_RIDGE = 1e-4, 1e-4  # larger than the model's, because the actor exploits a rough critic
+_DAMPING = 2e-4  # the weight of about one simulated step: outputs at unvisited states stay as they were
+_STEP = 0.1  # the typical change of a logit in a sweep
+_NEWTON_SHARE = 0.2  # the largest step, as a share of Newton's: the curvature is only an average over states
+_LOOKAHEAD = 2.0  # the actor's units are chosen to fit a change of this many such steps
 _BLEND = 0.35  # of the latest actor in the average: the errors of about five rounds cancel, at a lag of two
-_REACH = 5.0  # far enough to saturate an action, and near enough that it can return within a few rounds
+_REACH = 5.0  # the largest logit: it saturates an action, and can come back within a few rounds
 _SATURATED = 0.99  # a logged action at its bound has an infinite logit
-_LEAST_NOISE, _MOST_NOISE = 0.05, 0.4  # in half-ranges: enough to tell an action's effect, and little enough to steer
-_NOISE_EFFECT = 0.01  # noise should move a return by about this share of the values' spread
+_LEAST_NOISE, _MOST_NOISE = 0.05, 0.3  # in half-ranges: enough to tell an action's effect, and little enough to steer
+_NOISE_EFFECT = 0.02  # noise should move a return by about this share of the values' spread
 
 
 class Tether(NamedTuple):
-    """A pull on the actor's logits, which balances a typical gradient at ``reach`` from ``anchor``, or from zero."""
+    """A quadratic penalty on the distance of the actor's logits from those of ``anchor``, or from zero.
+
+    At a distance of ``reach``, its gradient cancels a typical value gradient.
+    """
 
     anchor: DirectionalNetwork | None = None
     reach: Tensor | float = _REACH
@@ -37,7 +41,7 @@ class Tether(NamedTuple):
     def to_logged(
         cls, anchor: DirectionalNetwork, data: Experience, capacity: int, generator: torch.Generator
     ) -> "Tether":
-        """Refit ``anchor`` to the logged actions, and allow as much room around it as those take."""
+        """Refit ``anchor`` to the logged actions, and set the reach to the root mean square error of that fit."""
         logits = data.action.clamp(-_SATURATED, _SATURATED).atanh()
         examples, capacity = Examples(data.points, logits, data.weights), math.ceil(_ACTOR_SHARE * capacity)
         refit(anchor, examples, generator, capacity=capacity, ridge=_ACTOR_RIDGE, steps=_SHAPING_STEPS)
@@ -52,7 +56,7 @@ class Tether(NamedTuple):
 
 @dataclass
 class Improvement:
-    """One round's work on ``actor`` and ``critic``, from rollouts that start at the recorded ``data``."""
+    """One round's updates of ``actor`` and ``critic``, from rollouts that start at the states of ``data``."""
 
     actor: DirectionalNetwork
     critic: DirectionalNetwork
@@ -67,9 +71,9 @@ class Improvement:
     noise: float
 
     def reshape(self, capacity: int) -> None:
-        """A sweep that also turns, grows and prunes the units of both networks."""
-        rollouts = self._imagine(_SHAPING_ROWS)
-        changes = self.tether.changes(rollouts, _direction(rollouts))
+        """A sweep that also fits the directions of both networks, and grows and prunes their units."""
+        rollouts = self._imagine(_SHAPING_STARTS)
+        changes = self.tether.changes(rollouts, ascent_direction(rollouts))
         refit(
             self.critic,
             Examples(rollouts.points, rollouts.returns[:, None], rollouts.survival),
@@ -90,9 +94,9 @@ class Improvement:
 
     def sweep(self) -> Rollouts:
         """Fit the critic to the λ-returns of new rollouts, and move the actor up their gradients."""
-        rollouts = self._imagine(_SWEEP_ROWS)
+        rollouts = self._imagine(_SWEEP_STARTS)
         errors = Examples(rollouts.points, (rollouts.returns - rollouts.values)[:, None], rollouts.survival)
-        changes = errors._replace(targets=self.tether.changes(rollouts, _direction(rollouts)))
+        changes = errors._replace(targets=self.tether.changes(rollouts, ascent_direction(rollouts)))
         nudge(self.critic, rollouts.critic_activations, errors, damping=_DAMPING)
         nudge(self.actor, rollouts.actor_activations, changes, damping=_DAMPING)
         return rollouts
@@ -106,16 +110,16 @@ class Improvement:
         )
 
     def affordable_noise(self, rollouts: Rollouts) -> float:
-        """The size of noise that the task can bear: large where actions matter little, and small where they do.
+        """The size of exploration noise for this task: large if actions have little effect on returns, else small.
 
-        It is at least the share of the rewards' variance that the model misses, or their noise would hide its effect.
+        It is at least the share of the rewards' variance that the model misses, so that reward noise cannot hide it.
         """
         spread = rollouts.values.chunk(self.horizon)[0].double().std(correction=0)
         size = _NOISE_EFFECT * spread / _typical_ascent(rollouts)
         return min(max(float(size.nan_to_num(_MOST_NOISE)), self.simulator.reward_error, _LEAST_NOISE), _MOST_NOISE)
 
-    def _imagine(self, steps: int) -> Rollouts:
-        n, (points, action) = math.ceil(steps / self.horizon), self.data[:2]
+    def _imagine(self, n: int) -> Rollouts:
+        points, action = self.data[:2]
         rows = torch.multinomial(self.data.weights.cpu(), n, replacement=True, generator=self.generator).to(
             points.device
         )
@@ -125,13 +129,19 @@ class Improvement:
 
 
 def _typical_ascent(rollouts: Rollouts) -> Tensor:
-    """A mean of the gradients' sizes that the few huge ones, at the brink of a fall, do not dominate."""
+    """A robust mean of the gradients' sizes. The few huge ones, just before a termination, do not dominate it."""
     roots, shares = rollouts.ascent.double().square().mean(1).pow(0.25), rollouts.survival / rollouts.survival.sum()
     return (roots * shares).sum().square()
 
 
-def _direction(rollouts: Rollouts) -> Tensor:
-    """The gradients, scaled so that a typical one has size 1, and none has more than √2."""
-    ascent = rollouts.ascent.double()
+def ascent_direction(rollouts: Rollouts) -> Tensor:
+    """The gradients, scaled so that a typical one has size 1 and none exceeds √2, or smaller near an optimum.
+
+    A step of fixed size would jump back and forth across an optimum. The regression of the gradients on the action
+    noise estimates the return's curvature along each action coordinate, and the step is limited by Newton's.
+    """
+    ascent, noise, weights = rollouts.ascent.double(), rollouts.noise.double(), rollouts.survival.double()
     sizes = ((ascent.square().mean(1, keepdim=True) + _typical_ascent(rollouts).square()) / 2).sqrt()
-    return (ascent / sizes).nan_to_num(0).float()
+    direction = (ascent / sizes).nan_to_num(0)
+    curvature = -(weights @ (direction * noise)) / (weights @ noise.square())
+    return (direction / (_STEP * curvature / _NEWTON_SHARE).clamp_min(1)).float()

@@ -1,4 +1,4 @@
-"""What an action does: the learned model in which the agent imagines its policy."""
+"""The learned model of the environment, and simulation in it."""
 
 import math
 from collections.abc import Callable
@@ -15,10 +15,11 @@ from torchvfa.nn.directional import DirectionalNetwork
 _RIDGE, _FINAL_RIDGE = 3e-5, 1e-2  # dynamics are mostly free of noise, and final rewards are few
 _STEPS, _ENDING_STEPS = 60, 20  # of Adam in a round
 _ENDING_UNITS = 32  # a boundary is simpler than the dynamics, and has few examples
-_REWARD_IMPORTANCE = 2.0  # an error in the reward counts as much as one twice its size in a coordinate
+_REWARD_IMPORTANCE = 2.0  # an error in the reward counts as much as one twice its size in a state variable
 _LEAST_SCALE = 0.03  # of an output's spread, so that one which is nearly linear cannot take all the units
-_OUTLIER, _LEAST_WEIGHT = 2.0, 0.1  # Huber's weights start at this many median errors, and leave rare events some say
-_MARGIN = 0.1  # of their range: how far beyond the recorded states an imagined one may go
+_OUTLIER, _LEAST_WEIGHT = 2.0, 0.1  # Huber's threshold in median errors, and the least weight of a transition
+_CLIP = 1.5  # in root mean square errors of a linear fit: near Huber's usual threshold for Gaussian noise
+_MARGIN = 0.1  # of their range: how far beyond the recorded states a simulated one may go
 
 Gradients = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -45,7 +46,7 @@ class WorldModel(nn.Module):
         self.final_reward = DirectionalNetwork(point_size, 1)
 
     def substitute(self, to_old: Tensor) -> None:
-        """Follow a change of frame."""
+        """Keep the predictions as they were after a change of whitening."""
         dynamics, codes = self.dynamics, len(self.dynamics.linear) - len(to_old)
         dynamics.substitute(torch.block_diag(torch.eye(codes).to(to_old), to_old))
         self.ending.substitute(to_old)
@@ -53,13 +54,14 @@ class WorldModel(nn.Module):
         dynamics.mix_outputs(torch.block_diag(torch.linalg.pinv(to_old[:-1, :-1]), torch.eye(2).to(to_old)))
 
     def fit(self, data: Experience, unmixing: Tensor, capacity: int, generator: torch.Generator) -> None:
-        """One round of fitting. Errors are weighed in the coordinates that ``unmixing`` takes points to."""
+        """One round of fitting. Errors are measured in the coordinates that ``unmixing`` maps points to."""
         unmixing, ended = torch.block_diag(unmixing, unmixing.new_ones(1, 1)), data.terminated
         inputs = _inputs(data.points, data.action)
         self.dynamics.mix_outputs(unmixing)
         predicted = self.dynamics.in_chunks(inputs)
         targets = _outcomes(data) @ unmixing.to(inputs)
         targets[ended, -1] = predicted[ended, -1].clamp(*_usual_rewards(data))  # a final reward has its own network
+        targets = _winsorize(Examples(inputs, targets, data.weights), predicted if self.dynamics.n_active else None)
         plain = Examples(inputs, targets, data.weights)
         linear, linear_errors = _linear_fit(plain)
         scale, weights = _error_scale(targets, linear_errors), data.weights
@@ -78,16 +80,16 @@ class WorldModel(nn.Module):
             refit(self.final_reward, finals, generator, capacity=units, ridge=_FINAL_RIDGE, steps=_ENDING_STEPS)
 
     def _straighten_noise(self, examples: Examples, linear: Tensor, linear_errors: Tensor) -> None:
-        """Make a coordinate's dynamics linear where the units explain no more of it than they would of pure noise.
+        """Make a state variable's dynamics linear if the units explain no more of it than they would of pure noise.
 
-        The ripples with which they fit noise have slopes, and the actor would follow those.
+        Units that fit noise have spurious gradients, which the actor would follow.
         """
         network, (inputs, targets, weights) = self.dynamics, examples
         left = (weights / weights.sum()) @ (targets - network.in_chunks(inputs)).square()
         # Each unit has a weight for this output, and the outputs share the freedom of its direction.
         freedom = network.n_active * (1 + 2 * inputs.shape[1] / targets.shape[1])
         is_noise = (linear_errors.square() - left) * len(inputs) < freedom * left
-        is_noise[-1] = False  # a rare prize also explains little
+        is_noise[-1] = False  # a rare reward is real, though it explains little variance
         network.weights = network.weights.masked_fill(is_noise, 0)
         network.linear = linear.where(is_noise, network.linear)
 
@@ -106,7 +108,7 @@ class Simulator:
 
     def __init__(self, model: WorldModel, data: Experience) -> None:
         self.model = model
-        self.can_end = bool(model.ending.linear.any())  # it remembers endings that these data no longer show
+        self.can_end = bool(model.ending.linear.any())  # even if this sample has no termination
         errors = _outcomes(data) - model.dynamics.in_chunks(_inputs(data.points, data.action))
         errors[data.terminated, -1] = 0
         outcomes = _outcomes(data)[~data.terminated].double()
@@ -127,8 +129,8 @@ class Simulator:
     def step(self, points: Tensor, action: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Gradients]:
         """The next points and the rewards, with the errors of the recorded transitions ``rows``.
 
-        The third result takes gradients with respect to those two to gradients with respect to the points and to the
-        action.
+        The third result is the backward pass: from gradients with respect to the next points and the rewards, to
+        gradients with respect to the points and the action.
         """
         outputs, _, pull_back = self.model.dynamics.linearize(_inputs(points, action))
         outputs += self._errors[rows]
@@ -152,7 +154,7 @@ class Simulator:
 
 
 def _inputs(points: Tensor, action: Tensor) -> Tensor:
-    """The action, its squares, in which costs of control are often linear, and the point. All have about unit size."""
+    """The model's inputs, each of about unit size: the action, its squares (for action costs), and the point."""
     return torch.cat([2 * action, 2 * action.square() - 0.5, points], 1)
 
 
@@ -166,6 +168,19 @@ def _usual_rewards(data: Experience) -> tuple[Tensor, Tensor]:
     return low, high
 
 
+def _winsorize(examples: Examples, predicted: Tensor | None) -> Tensor:
+    """The targets, each clipped to a range around its prediction, or around a linear fit if there is none yet.
+
+    Rare collisions would otherwise dominate the squared error, and hide the small effect that an action has at every
+    step. Repeated over rounds, this is Huber's regression for each output separately. The range does not shrink as the
+    model improves, so newly visited states are still learned quickly.
+    """
+    linear, errors = _linear_fit(examples)
+    center = examples.points @ linear if predicted is None else predicted
+    limit = _CLIP * errors.maximum((examples.targets - center).double().square().mean(0).sqrt().float())
+    return examples.targets.clamp(center - limit, center + limit)
+
+
 def _linear_fit(examples: Examples) -> tuple[Tensor, Tensor]:
     """The weights of a linear fit, and each output's root mean square error under it."""
     inputs, targets, weights = (column.double() for column in examples)
@@ -175,8 +190,8 @@ def _linear_fit(examples: Examples) -> tuple[Tensor, Tensor]:
 
 
 def _error_scale(targets: Tensor, linear_errors: Tensor) -> Tensor:
-    """The errors that count alike: those of a linear fit, which are what the units have left to explain."""
+    """Each output's scale in the loss: the error of a linear fit, which is what the units have left to explain."""
     scale = linear_errors.maximum(_LEAST_SCALE * targets.std(0, correction=0))
     scale[-1] /= _REWARD_IMPORTANCE
-    scale[:-1].clamp_min_(1e-5)  # or a coordinate that never changes would have its rounding fitted
+    scale[:-1].clamp_min_(1e-5)  # so that rounding errors in a constant state variable are not fitted
     return scale.where(scale > 0, 1)
