@@ -11,7 +11,7 @@ import onnxruntime
 import pandas as pd
 
 import torchvfa
-from scripts.experiments.logged_tasks import tank
+from tests.methods.offline.tasks import tank
 from torchvfa.methods import AdaptiveQ
 from torchvfa.methods.offline import Report, report
 

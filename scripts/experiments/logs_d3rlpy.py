@@ -11,7 +11,7 @@ import time
 import d3rlpy
 import torch
 
-from scripts.experiments.logged_tasks import LOGS
+from tests.methods.offline.tasks import LOGS
 
 
 def run(name: str, steps: int, seed: int) -> None:

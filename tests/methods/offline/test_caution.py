@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from scripts.experiments.logged_tasks import inventory, tank
+from tests.methods.offline.tasks import inventory, tank
 from torchvfa import Transitions, load, save
 from torchvfa.data import action_probabilities
 from torchvfa.methods import AdaptiveQ, TabularQ

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from scripts.experiments.logged_tasks import inventory, tank
 from tests.methods.contract import changed
+from tests.methods.offline.tasks import inventory, tank
 from tests.methods.offline.test_caution import bandit, fit, half_explored
 from tests.methods.tabular import Chain, mostly_right, one_hot
 from torchvfa import Transitions

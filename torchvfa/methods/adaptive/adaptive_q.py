@@ -1,5 +1,6 @@
 """The default agent."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,20 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import Batches, Exploration, Policy, Spaces, Transitions
-from torchvfa.functional import best_actions
+from torchvfa.data.replay import random_stretches
+from torchvfa.functional import best_actions, taken
 from torchvfa.methods.adaptive.network_q import NetworkQ
 from torchvfa.methods.core import Backup, Diagnostics
 from torchvfa.methods.offline.base import CautiousMethod
 from torchvfa.methods.offline.caution import Caution
 from torchvfa.methods.offline.recognition import shared_rows
+from torchvfa.methods.offline.simulator import Rollouts, Simulator
+from torchvfa.methods.offline.trial import Trial
 from torchvfa.methods.tabular import TabularQ
 
+_REPAIRS = 4  # most faults go with the first; each costs about a third of the fit
+_LOGGED_PER_SIMULATED, _FEWEST_SIMULATED = 4, 3000  # transitions that a repair adds
+_STRETCH = 25  # consecutive simulated transitions: a few times the length of a trace
 _FINAL_ROUNDS = 2  # the units are in place by then, and only the policy has changed
 
 
@@ -27,6 +34,7 @@ class AdaptiveQ(CautiousMethod, NetworkQ):
     """
 
     caution: Caution
+    _simulated: tuple[Transitions, ...] = ()  # learned from beside the replay buffer, during a cautious fit only
 
     @property
     def _is_tabular(self) -> bool:
@@ -113,22 +121,58 @@ class AdaptiveQ(CautiousMethod, NetworkQ):
         return super()._update(data, policy)
 
     def _improve_cautiously(self) -> Diagnostics:
-        """Find the best supported policy. Then drop the departures that noise could explain, and value what is left."""
+        """Find the best supported policy, drop the departures that noise could explain, and test what is left."""
         data, self.caution = super()._replayed(), Caution().to(self.device)
         self.caution.fit(data, self._generator())
         diagnostics = self._settle(None)
         values, next_values = self(data.state), self(data.next_state)
         best = Backup.greedy(self._replayed(), next_values, gamma=self.gamma)
         self.caution.measure(data.state, best.errors(values, next_values, data.reward))
-        if (self.policy(data.next_state, data.next_legal) == best.next_probs.argmax(1)).all():
-            return diagnostics
-        return self._settle(None, _FINAL_ROUNDS)
+        if (self.policy(data.next_state, data.next_legal) != best.next_probs.argmax(1)).any():
+            diagnostics = self._settle(None, _FINAL_ROUNDS)
+        try:
+            return self._test_and_repair(Simulator(data, self.gamma, self._generator()), diagnostics)
+        finally:
+            self._simulated = ()
+
+    def _test_and_repair(self, simulator: Simulator, diagnostics: Diagnostics) -> Diagnostics:
+        """Run the policy in a model of the task, and learn from those episodes for as long as it fails there.
+
+        Q iteration can overrate a gap in the data, or a loop, with no TD error on the logs to show it, and its policy
+        then heads there. The best policy that was tested is kept, unless behaviour cloning beats them all.
+        """
+        cloned, best = simulator.rollouts(self.caution.support.policy.likeliest), None
+        for repairs_left in range(_REPAIRS, -1, -1):
+            rollouts = simulator.rollouts(self.policy)
+            trial = Trial.of(rollouts, cloned, self._policy_values)
+            if not trial.is_worse and (best is None or trial.gain > best[0]):
+                best = trial.gain, copy.deepcopy(self.state_dict()), diagnostics
+            if trial.passes or not repairs_left:
+                break
+            self._add_simulated(rollouts)
+            for _ in range(_FINAL_ROUNDS):
+                data = self._replayed()
+                diagnostics = diagnostics | self._round(data, None, recent=len(data))
+        if best is None:
+            self.caution.imitate()
+            self._add_simulated(cloned)
+            return self._settle(None, _FINAL_ROUNDS)
+        self.load_state_dict(best[1])
+        return best[2]
+
+    def _policy_values(self, state: Tensor, mask: Tensor | None) -> Tensor:
+        return taken(self(state), self.policy(state, mask))
+
+    def _add_simulated(self, rollouts: Rollouts) -> None:
+        count = max(len(self.replay_buffer) // _LOGGED_PER_SIMULATED, _FEWEST_SIMULATED)
+        self._simulated += (rollouts.data[random_stretches(len(rollouts.data), count, self._generator(), _STRETCH)],)
 
     def _replayed(self) -> Transitions:
         """With caution, the masks allow only the actions that pay no penalty, and the one that the policy takes."""
         data = super()._replayed()
         if not self.holds_back:
             return data
+        data = Transitions.cat([data, *self._simulated]) if self._simulated else data
         masks = {"action_mask": self._allowed(data.state, data.action_mask)}
         masks["next_action_mask"] = self._allowed(data.next_state, data.next_legal)
         unrestricted = data.action_mask is None and all(mask.all() for mask in masks.values())

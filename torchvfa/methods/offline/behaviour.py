@@ -46,6 +46,10 @@ class LoggedPolicy(FittedModule):
         deliberate = (self.basis(points) @ self.weights.double() + barred).softmax(-1)
         return deliberate + self.epsilon * (barred.softmax(-1) - deliberate)
 
+    def likeliest(self, state: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The ``(n,)`` most probable actions at ``(n, d)`` states. This policy is behaviour cloning."""
+        return self(self.basis.points(state), mask).argmax(1)
+
     def fit(self, data: Transitions, generator: torch.Generator) -> None:
         """Learn from the actions that ``data`` took."""
         assert data.action is not None and data.spaces.n_actions is not None

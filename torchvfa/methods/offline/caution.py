@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchvfa.data import Transitions
+from torchvfa.functional import best_actions
 from torchvfa.methods.offline.support import USUAL, Support, cell_means
 from torchvfa.serialization import FittedModule
 
@@ -23,15 +24,19 @@ class Caution(FittedModule):
     """
 
     noise: Tensor
+    imitates: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.support = Support()
         self.register_fitted("noise")
+        self.register_buffer("imitates", torch.tensor(False))
 
     def forward(self, state: Tensor, mask: Tensor | None = None) -> Tensor:
         """The ``(n, n_actions)`` penalties at ``(n, d)`` states."""
         evidence = self.support(state, mask)
+        if self.imitates:
+            return torch.zeros_like(evidence.shares).where(best_actions(evidence.shares), torch.inf)
         errors = self.noise[evidence.cell, None] * rarity(evidence.counts, evidence.counts.amax(1, keepdim=True))
         return (_STANDARD_ERRORS * errors * ~evidence.usual).where(evidence.supported, torch.inf)
 
@@ -43,3 +48,7 @@ class Caution(FittedModule):
     def measure(self, state: Tensor, errors: Tensor) -> None:
         """Take the noise from ``(n,)`` TD errors at the states."""
         self.noise = cell_means(errors.square(), self.support(state).cell, len(self.noise)).sqrt()
+
+    def imitate(self) -> None:
+        """Allow only the logged policy's most probable action from now on."""
+        self.imitates = torch.ones_like(self.imitates)

@@ -1,4 +1,4 @@
-"""Three tasks that simulate many episodes side by side, and the policies whose logs the experiments learn from."""
+"""Three tasks that simulate many episodes side by side, and the policies that make their logs."""
 
 import torch
 from torch import Tensor
