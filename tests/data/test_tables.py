@@ -1,4 +1,5 @@
 import random
+import re
 import sys
 
 import numpy as np
@@ -65,6 +66,7 @@ SAVED = {
     "a separator at the end": CLEAN.replace("\n", ",\n"),
     "a repeated row": CLEAN + LINES[1],
     "wide letters and a trailing minus": CLEAN.replace("fill", "ｆｉｌｌ", 1).replace("-4.25", "4.25-"),
+    "padding with NUL": CLEAN.replace("fill", "fill\0", 1),
     "yes and no": CLEAN.replace("true", "Yes").replace("false", "No"),
     **{form: dated(form) for form in ("%d/%m/%Y", "%m/%d/%y %I:%M %p", "%b %d, %Y", "%d %B %Y", "%d.%m.%Y %H:%M")},
 }
@@ -105,6 +107,7 @@ def test_frames_and_parquet_give_the_same(read, tmp_path):
         (CLEAN.replace("fill,1200", ",1200"), "line 4.*a reward but no action"),
         (dated("%d/%m/%Y").replace("30/01", "11/01").replace("31/01", "12/01"), "the day or the month may come first"),
         (CLEAN.replace("day", "día").encode("cp1252"), "not UTF-8"),
+        (re.sub("drain|fill|hold", "", CLEAN), "Column 'valve' is empty in every row"),
         (HEADER, "no rows"),
         ("", "empty"),
     ],

@@ -26,16 +26,16 @@ _DAYS += [mark.join((*order, year)) for year in ("%Y", "%y") for mark in "/.-" f
 _DAYS += [day.format(month) for day in ("%d {} %Y", "{} %d %Y", "%d-{}-%Y", "%d-{}-%y") for month in ("%b", "%B")]
 _CLOCKS = [clock + half for clock in ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f") for half in ("", "%z")]
 _CLOCKS += ["%I:%M %p", "%I:%M:%S %p"]
-_SAMPLE = 200  # cells, from which to tell what kind a column is
+_SAMPLE = 200  # cells that are inspected to infer a column's type
 
 
 class Column:
-    """A named column. Each reading gives an array with an entry for each row, and raises on a cell that it cannot read.
+    """A named column. Each method returns an array with an entry for each row, and raises on an unreadable cell.
 
     Args:
         name: For messages.
         cells: Numbers, booleans, times or text. None and NaN are missing.
-        place: From a row's index to where the user finds it, such as "line 12".
+        place: A function from a row's index to its location, such as "line 12".
         decimal: The decimal mark of numbers in text, if the user gave it.
     """
 
@@ -57,7 +57,7 @@ class Column:
 
     @cached_property
     def is_numeric(self) -> bool:
-        """Whether the column holds numbers or flags. Most cells decide, so that a stray word makes no category."""
+        """Whether the column holds numbers or flags. The majority decides, so one stray word is an error."""
         if self._plain is not None:
             return True
         texts = [text for text in self._sample if text.lower() not in _NO_NUMBER]
@@ -96,7 +96,7 @@ class Column:
         return labels, np.array([index.get(usual.get(key, ""), np.nan) for key in keys], float)[codes]
 
     def ids(self) -> np.ndarray:
-        """A number for each distinct value, in order. Long ids stay apart, though float64 would merge them."""
+        """A number for each distinct value, in order. Long ids stay distinct, though float64 would merge them."""
         if self._cells.dtype.kind != "O":
             return np.unique(self._cells, return_inverse=True)[1]
         texts, codes = self._distinct
@@ -169,7 +169,7 @@ class Column:
 
 
 def _text(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
+    return "" if cell is None else str(cell).replace("\0", "").strip()  # fixed-width exports pad with NUL
 
 
 def _is_blank(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Renumbering one log's coordinates and actions as another numbers them, by their names and labels."""
+"""Renumbering one log's state variables and actions to match another's, by their names and labels."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ Columns = dict[str, Tensor]
 
 
 def match_states(columns: Columns, own: Spaces, wanted: Spaces) -> tuple[Columns, Spaces]:
-    """The columns of `Transitions` and their spaces, with the coordinates of ``wanted``."""
+    """The columns of `Transitions` and their spaces, with the state variables ordered as in ``wanted``."""
     if not (own.state_names and wanted.state_names) or own.state_names == wanted.state_names:
         return columns, own
     if {*own.columns} != {*wanted.columns}:
@@ -24,7 +24,7 @@ def match_states(columns: Columns, own: Spaces, wanted: Spaces) -> tuple[Columns
 
 
 def match_actions(columns: Columns, own: Spaces, wanted: Spaces) -> tuple[Columns, Spaces]:
-    """The same, with the action indices of ``wanted``."""
+    """The columns of `Transitions` and their spaces, with the actions numbered as in ``wanted``."""
     if own.state_names and own.action_space != wanted.action_space and own.actions.is_box and wanted.actions.is_box:
         # A table's Box is only the range of its own actions.
         actions = wanted.actions.encode(columns["action_vector"])

@@ -1,4 +1,4 @@
-"""Matching data frames and records to a state's coordinates by name."""
+"""Matching data frames and records to state variables by name."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -26,24 +26,24 @@ def match_names(wanted: Sequence[str], found: Sequence[str]) -> list[str] | None
 
 
 def folded(text: str) -> str:
-    """What the spellings of one label share. Case matters only in codes of a letter or two, such as mW and MW."""
+    """The normal form of a label. Case matters only in codes of a letter or two, such as mW and MW."""
     text = " ".join(unicodedata.normalize("NFKC", text).split()).removesuffix(".")
     return text.casefold() if len(text) > 2 else text
 
 
 def indicator_name(column: str, category: str) -> str:
-    """The name of the coordinate that is 1 where ``column`` holds ``category``."""
+    """The name of the state variable that is 1 where ``column`` holds ``category``."""
     return f"{column}={category}"
 
 
 def source_columns(names: Sequence[str], categories: Categories | None) -> list[str]:
-    """The column that each coordinate comes from."""
+    """The column that each state variable comes from."""
     owners = {indicator_name(column, one): column for column, all_ in (categories or {}).items() for one in all_}
     return [owners.get(name, name) for name in names]
 
 
 def by_name(value: Any, names: Sequence[str], categories: Categories | None) -> Any:
-    """A frame's ``(n, d)`` coordinates, or a record's ``(d,)``. Anything without names is returned as it is."""
+    """The ``(n, d)`` states of a frame, or the ``(d,)`` state of a record. Anything without names is unchanged."""
     columns = list(dict.fromkeys(source_columns(names, categories)))
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], Mapping):

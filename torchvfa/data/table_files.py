@@ -18,7 +18,7 @@ _TITLE_LINES = 50  # the header is looked for among these
 
 
 class Table(NamedTuple):
-    """The cells of some columns, by name, and the way from a row's index to where the user finds it."""
+    """The cells of some columns, by name, and a function from a row's index to its location in the source."""
 
     cells: dict[str, np.ndarray]
     place: Callable[[int], str]
@@ -86,7 +86,7 @@ def _read_csv(connection: Any, path: Path, pattern: str, names: Sequence[str]) -
 
 
 def _fetch(relation: Any, names: Sequence[str], selectors: Sequence[str]) -> dict[str, np.ndarray]:
-    """Selectors go by position, so that no name of the user's enters a query."""
+    """The cells of the selected columns. Selectors are positional, so no column name enters an SQL query."""
     found = relation.project(", ".join(f"{selector} AS v{i}" for i, selector in enumerate(selectors))).fetchnumpy()
     cells: dict[str, Any] = {}
     for name, column in zip(names, found.values(), strict=True):
@@ -95,7 +95,7 @@ def _fetch(relation: Any, names: Sequence[str], selectors: Sequence[str]) -> dic
 
 
 def _find_header(path: Path, names: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line with the most of ``names``: how many lines come before it, its separator and its cells."""
+    """The index, separator and cells of the header: the first line that holds the most of ``names``."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = list(itertools.islice(file, _TITLE_LINES))
     if not any(line.strip() for line in lines):
@@ -109,14 +109,14 @@ def _find_header(path: Path, names: Sequence[str]) -> tuple[int, str, list[str]]
 
 
 def _lines_of_rows(path: Path, skip: int, separator: str) -> Iterator[int]:
-    """The line on which each row ends. Blank lines are no rows."""
+    """The line on which each row ends. Blank lines are skipped."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         reader = csv.reader(itertools.islice(file, skip + 1, None), delimiter=separator)
         yield from (skip + 1 + reader.line_num for row in reader if row)
 
 
 def _find(names: Sequence[str], found: Sequence[Any]) -> list[int]:
-    """The place of each name among those ``found``: spelled exactly, or else up to case and spaces."""
+    """The index of each name in ``found``, matched exactly or else ignoring case and spaces."""
     places = []
     for name in names:
         matches = [place for place, other in enumerate(found) if other == name]

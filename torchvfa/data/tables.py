@@ -1,4 +1,4 @@
-"""From a table of logs, with a row for each step, to the arguments of `Transitions`."""
+"""Converting a table of logs, with a row for each step, to the arguments of `Transitions`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ from torchvfa.inputs import check_choice, check_memory
 
 MAX_CATEGORIES = 200  # a column of text with more is an id, a date or a note
 
-_MAX_SETTINGS = 100  # numeric actions with more distinct values are measurements
-_GRID_POINTS = {1: 21, 2: 9}  # by action coordinates: fine enough that rounding hardly changes a logged controller
-_MEASURED = 20  # distinct texts that start with a digit, from which they are dates or numbers with a unit
+_MAX_SETTINGS = 100  # a numeric action with more distinct values is continuous
+_GRID_POINTS = {1: 21, 2: 9}  # by action dimensions: fine enough that rounding hardly changes a logged controller
+_MEASURED = 20  # more distinct texts than this that start with a digit are dates, or numbers with a unit
 
 Names = str | Sequence[str]
 
@@ -60,6 +60,8 @@ class Layout:
         filled = ~np.logical_and.reduce([column.blank for column in columns.values()])
         if not filled.any():
             raise ValueError("The table has no rows.")
+        if empty := [name for name, column in columns.items() if column.blank.all()]:
+            raise ValueError(f"Column {empty[0]!r} is empty in every row.")
         state, names, categories = _states([columns[name] for name in _listed(self.state)])
         choices = [_choices(columns[name]) for name in _listed(self.action)]
         action, reward = np.column_stack([codes for _, codes in choices]), columns[self.reward].numbers()
@@ -72,7 +74,7 @@ class Layout:
         return steps.columns | actions | {"spaces": spaces}, steps.account()
 
     def _action_space(self, taken: np.ndarray, texts: list[list[Any] | None]) -> tuple[int | None, Any, Any]:
-        """The number of actions, and either a Box's record or the label of each."""
+        """The number of actions, and either the description of a Box or the label of each action."""
         settings = _distinct(taken)[0]
         if not any(texts) and (len(settings) > _MAX_SETTINGS or self.grid_points is not None):
             box = Box(taken.min(0), taken.max(0), dtype=np.int64 if (taken == taken.round()).all() else np.float64)
@@ -109,7 +111,7 @@ def _choices(column: Column) -> tuple[list[Any] | None, np.ndarray]:
 
 
 def _states(columns: list[Column]) -> tuple[np.ndarray, list[str], Categories]:
-    """The coordinates, with NaN where a cell is missing, their names, and the categories of the columns of text."""
+    """The state variables, with NaN for a missing cell, their names, and the categories of each text column."""
     parts, names, categories = [], [], {}
     for column in columns:
         if column.is_numeric:
@@ -118,9 +120,11 @@ def _states(columns: list[Column]) -> tuple[np.ndarray, list[str], Categories]:
             continue
         labels, codes = column.labels()
         if len(labels) > MAX_CATEGORIES or sum(label.lstrip("+-")[:1].isdigit() for label in labels) > _MEASURED:
-            cause = f"with {len(labels):,} different texts it is no category. A state needs plain numbers for it"
+            cause = f"with {len(labels):,} different texts it is no category. Convert it to numbers, or leave it out"
             raise column.error(int(column.blank.argmin()), cause)
-        check_memory(f"A coordinate for each value of {column.name!r}", 5 * len(codes) * len(labels), "Use fewer rows.")
+        check_memory(
+            f"A state variable for each value of {column.name!r}", 5 * len(codes) * len(labels), "Use fewer rows."
+        )
         parts.append(np.where(np.isnan(codes)[:, None], np.nan, codes[:, None] == np.arange(len(labels))))
         names += [indicator_name(column.name, label) for label in labels]
         categories[column.name] = labels
