@@ -14,7 +14,7 @@ from torchvfa.data.table_files import SUFFIXES
 
 
 def reading_arguments(options: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `Transitions.load` among a command's options, over those in a checkpoint's header."""
+    """The arguments of `Transitions.load` from a command's options, with a checkpoint's as the defaults."""
     arguments = {name: options[name] for name in READING_OPTIONS if options.get(name) is not None}
     for name in arguments.keys() & {"state", "action"}:
         if isinstance(arguments[name], str):
@@ -27,7 +27,7 @@ def reading_arguments(options: dict[str, Any], saved: dict[str, Any]) -> dict[st
 
 
 def announce(data: Data) -> None:
-    """Say what was made of a table's rows."""
+    """Print how many transitions a table made, and which rows were left out."""
     if origin := getattr(data, "origin", None):
         print(f"Data:          {origin}")
 

@@ -25,12 +25,12 @@ METADATA = "torchvfa"
 
 
 def export(method: Method, path: str | os.PathLike[str]) -> None:
-    """Write a method's policy as an ``.onnx`` or a ``.pt2`` file, atomically. The file holds no replay memory.
+    """Write a method's policy as an ``.onnx`` or a ``.pt2`` file, atomically. The file holds no replay buffer.
 
     Its input ``state`` is ``(batch, d)`` float32, and a method that learned with masks also takes ``action_mask``,
     ``(batch, n_actions)`` booleans. Its outputs are ``action``, which is ``(batch,)`` int64 indices or ``(batch, m)``
-    real vectors, and that action's ``value``. A method that cannot act has only ``value``. The names of the
-    coordinates and the label of each action are JSON, under ``torchvfa`` in the file's metadata.
+    continuous actions, and that action's ``value``. A method that cannot act has only ``value``. The names of the
+    state variables and the label of each action are JSON, under ``torchvfa`` in the file's metadata.
     """
     if not isinstance(method, Method):
         raise TypeError(f"method must be a torchvfa method, got {type(method).__name__}.")

@@ -1,4 +1,4 @@
-"""Turning a function of one state into a graph for any number of them, which holds only the tensors that it reads."""
+"""Tracing a function of one state into a graph that takes any batch size and holds only the tensors it reads."""
 
 import operator
 from collections.abc import Callable
@@ -27,10 +27,10 @@ def trace(function: Callable[..., tuple[Tensor, ...]], examples: dict[str, Tenso
 
 
 class _Generalizer:
-    """Makes one graph for any batch size out of the recordings of two.
+    """Makes one graph for any batch size out of traces at two batch sizes.
 
-    A number that differs between them is a multiple of the batch size. An operation that depends neither on that nor
-    on an input is run now, and its result is kept only if a later operation reads it.
+    An integer that differs between the traces must be a multiple of the batch size. An operation that depends on
+    neither the batch size nor an input is folded into a constant, which is kept only if a later operation reads it.
     """
 
     def __init__(self, recording: fx.GraphModule, inputs: tuple[Tensor, ...]) -> None:

@@ -22,15 +22,20 @@ from torchvfa.methods.tabular import TabularQ
 _REPAIRS = 4  # most faults go with the first; each costs about a third of the fit
 _LOGGED_PER_SIMULATED, _FEWEST_SIMULATED = 4, 3000  # transitions that a repair adds
 _STRETCH = 25  # consecutive simulated transitions: a few times the length of a trace
-_FINAL_ROUNDS = 2  # the units are in place by then, and only the policy has changed
+_FINAL_ROUNDS = 2  # after a change of policy or of simulated data, when the units are already in place
 
 
 class AdaptiveQ(CautiousMethod, NetworkQ):
     """Batch Q iteration on a Gaussian network that sizes and shapes itself. It needs no features and no tuning.
 
-    It is `NetworkQ`, whose arguments it takes, with two additions. On fixed data it keeps to the actions that those
-    support, and takes a rare one only where that is better by a standard error. And it hands Discrete observations to
-    a `TabularQ`, because no such state says anything about another. Only ``gamma`` and ``cautious`` then apply.
+    It is `NetworkQ`, whose arguments it takes, with two additions.
+
+    On fixed data it is cautious. It keeps to the actions that the data support, and takes a rare one only where that is
+    better by a standard error. It then tests its policy in a model learned from the data, and falls back on behaviour
+    cloning if that does better.
+
+    With Discrete observations it uses a `TabularQ`, because no such state says anything about another. Only ``gamma``
+    and ``cautious`` then apply.
     """
 
     caution: Caution
@@ -78,7 +83,7 @@ class AdaptiveQ(CautiousMethod, NetworkQ):
         return shared_rows(data, self.replay_buffer.read(self.bound_spaces)), len(self.replay_buffer)
 
     def covers(self, state: Any) -> Tensor:
-        """Whether the logs of a cautious fit come near each of ``(..., d)`` states. Elsewhere values are guesses."""
+        """Whether the logs of a cautious fit come near each of ``(..., d)`` states. Elsewhere it extrapolates."""
         if self._is_tabular or not self.holds_back:
             raise RuntimeError("covers needs an agent that learned a network by a cautious fit on logs.")
         return self._at(lambda rows: self.caution.support(rows).counts.any(1), state)
@@ -168,7 +173,7 @@ class AdaptiveQ(CautiousMethod, NetworkQ):
         self._simulated += (rollouts.data[random_stretches(len(rollouts.data), count, self._generator(), _STRETCH)],)
 
     def _replayed(self) -> Transitions:
-        """With caution, the masks allow only the actions that pay no penalty, and the one that the policy takes."""
+        """The transitions to learn from. With caution, their masks allow the policy's action and unpenalised ones."""
         data = super()._replayed()
         if not self.holds_back:
             return data

@@ -1,4 +1,4 @@
-"""Learning from logs, and judging a policy by them."""
+"""Offline reinforcement learning: safe policy improvement and off-policy evaluation from logs."""
 
 from torchvfa.methods.offline.base import CautiousMethod, without_caution
 from torchvfa.methods.offline.estimate import CannotEstimateError, Estimate

@@ -1,4 +1,4 @@
-"""What the agents that are careful with logs have in common."""
+"""The base class of the agents that improve safely on logs, and their policy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,12 +15,12 @@ from torchvfa.methods.base import CHUNK_ROWS, GreedyPolicy, Method
 
 
 class CautiousMethod(Method, abstract=True):
-    """A control method that, on fixed data, leaves the logged behaviour only where those data support it.
+    """A control method that, on fixed data, departs from the logged policy only where the data support that.
 
-    Its policy takes the action with the highest score, which is Q less a penalty for doubt.
+    Its policy takes the action with the highest score, which is Q minus a penalty for rarely logged actions.
 
     Attributes:
-        cautious: The option that turns this on.
+        cautious: Whether the method is cautious on fixed data.
         in_environment: True within `without_caution`.
     """
 
@@ -29,7 +29,7 @@ class CautiousMethod(Method, abstract=True):
 
     @property
     def holds_back(self) -> bool:
-        """Whether the present policy came from a cautious fit, so that it may differ from the best action of Q."""
+        """Whether the current policy came from a cautious fit, so that it may not be greedy with respect to Q."""
         raise NotImplementedError
 
     @property
@@ -37,7 +37,7 @@ class CautiousMethod(Method, abstract=True):
         return CautiousPolicy(self)
 
     def scores(self, state: Tensor, mask: Tensor | None = None) -> Tensor:
-        """What the policy maximises, ``(n, n_actions)``, at checked ``(n, d)`` float64 states with their masks."""
+        """The ``(n, n_actions)`` scores that the policy maximises, at validated ``(n, d)`` float64 states."""
         raise NotImplementedError
 
     def learned_from(self, data: Transitions) -> tuple[Tensor, int]:
@@ -52,7 +52,7 @@ class CautiousMethod(Method, abstract=True):
 
 
 class CautiousPolicy(GreedyPolicy):
-    """The legal action with the highest score."""
+    """The policy that takes the legal action with the highest score."""
 
     method: CautiousMethod
 
@@ -73,7 +73,7 @@ class CautiousPolicy(GreedyPolicy):
 
 @contextmanager
 def without_caution(method: Method) -> Iterator[None]:
-    """Let ``method`` learn as it should in an environment, where a mistake is tried and so corrected."""
+    """Turn caution off for a block. Use it when learning in an environment, where trying a mistake corrects it."""
     if not isinstance(method, CautiousMethod):
         yield
         return

@@ -1,4 +1,4 @@
-"""Features that grow to fit a residual, for the copy of the logged policy and for evaluation."""
+"""Features that grow to fit a residual, for behaviour cloning, the learned model and off-policy evaluation."""
 
 import torch
 from torch import Tensor
@@ -10,13 +10,13 @@ from torchvfa.data.states import Scaling
 from torchvfa.nn.gaussians import Gaussians
 from torchvfa.serialization import FittedModule
 
-_REACH = 30.0  # in spreads: beyond any ordinary state, yet near enough that a glitch cannot swamp a sum
+_REACH = 30.0  # in standard deviations: beyond any ordinary state, yet near enough that an outlier cannot swamp a sum
 _CANDIDATES, _SCORING_ROWS = 150, 2000  # over ten transitions for each candidate
 _RIDGE = 0.1  # in transitions at a unit's centre: keeps a unit that the data barely reach from winning
 
 
 class Basis(FittedModule):
-    """A constant, the standardised coordinates, and Gaussian units. Far from the units, a fit on it is linear."""
+    """A constant, the standardised state variables, and Gaussian units. Far from the units, a fit is linear."""
 
     center: Tensor
     spread: Tensor
@@ -28,13 +28,13 @@ class Basis(FittedModule):
         self.register_fitted("center", "spread", "centers", "inverse_widths")
 
     def start(self, state: Tensor) -> None:
-        """Take the scale of ``(n, d)`` states, and begin with no units."""
+        """Learn how to standardise ``(n, d)`` states, and remove all units."""
         self.center, self.spread, _ = Scaling.of(state.double())
         self.centers = self.center.new_empty(0, len(self.center))
         self.inverse_widths = self.centers.clone()
 
     def points(self, state: Tensor) -> Tensor:
-        """``(n, d)`` states in standardised coordinates."""
+        """The standardised ``(n, d)`` states, which the other methods take as ``points``."""
         return ((state - self.center) / self.spread).clamp(-_REACH, _REACH)
 
     def forward(self, points: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A copy of the policy that made the logs."""
+"""Behaviour cloning: an estimate of the policy that made the logs."""
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from torchvfa.methods.offline.basis import Basis
 from torchvfa.methods.offline.softmax import Choices, fit_mixture, fit_softmax
 from torchvfa.serialization import FittedModule
 
-_ENTRIES = 100_000  # situations times actions to learn from: enough to place a boundary within a thousandth of the data
+_ENTRIES = 100_000  # distinct states times actions: enough to place a boundary to a thousandth of the data
 _FEWEST_SITUATIONS = 4000
-_GROWTH, _MAX_ROUNDS = 10, 8  # units a round, and rounds
+_GROWTH, _MAX_ROUNDS = 10, 8  # the units that each growth step adds, and the most steps
 _LINEAR_RIDGE, _UNIT_RIDGE = 1e-5, 1e-3  # a rule with many thresholds needs slopes in the hundreds
 _BARRED = -1e4  # a logit below any other
 
@@ -20,8 +20,8 @@ _BARRED = -1e4  # a logit below any other
 class LoggedPolicy(FittedModule):
     """The probability of each logged action: a softmax on a `Basis`, mixed with a share of random actions.
 
-    The linear part copies a rule of thresholds exactly, and extends it beyond the data. Units are added for as long as
-    they explain more than chance would.
+    The linear part reproduces a threshold rule exactly, and extrapolates it beyond the data. Units are added for as
+    long as they pass Akaike's information criterion.
 
     Attributes:
         weights: ``(k, n_actions)``.
@@ -88,7 +88,7 @@ class LoggedPolicy(FittedModule):
     def _grown(
         self, points: Tensor, choices: Choices, weights: Tensor, generator: torch.Generator
     ) -> tuple[Choices, Tensor] | None:
-        """The fit with more units, if they pass Akaike's criterion."""
+        """The features and weights with more units, or None if those fail Akaike's information criterion."""
         loss, (size, width) = choices.loss(weights), weights.shape
         if loss <= _GROWTH * size / 2:
             return None
@@ -98,7 +98,7 @@ class LoggedPolicy(FittedModule):
         choices = choices._replace(phi=self._features(points))
         added = choices.phi.shape[1] - width
         weights = fit_softmax(choices, torch.nn.functional.pad(weights, (0, added)), self._ridge())
-        if loss - choices.loss(weights) > added * (size + 1):  # a unit's place and width count as two more
+        if loss - choices.loss(weights) > added * (size + 1):  # a unit's centre and width count as two parameters
             return choices, weights
         self.basis.truncate(width)
         return None

@@ -12,15 +12,16 @@ _STANDARD_ERRORS = 1.0  # an improvement is more likely than not to be real well
 
 
 def rarity(counts: Tensor, commonest: Tensor) -> Tensor:
-    """How much larger the standard error of a mean of ``counts`` samples is than a usual action's, for unit noise."""
+    """The standard error of a mean of ``counts`` samples, minus that of a usual action, for noise of variance 1."""
     return (counts.clamp_min(1).rsqrt() - (USUAL * commonest).clamp_min(1).rsqrt()).clamp_min(0)
 
 
 class Caution(FittedModule):
-    """A penalty of nothing for the usual actions, of a standard error for rarer ones, and infinite without support.
+    """The penalty on Q: zero for usual actions, one standard error for rarer ones, and infinite without support.
 
     Attributes:
         noise: ``(cells,)``, the root mean square TD error in each cell of the support.
+        imitates: Whether the policy has fallen back on behaviour cloning, so that every other action is barred.
     """
 
     noise: Tensor
@@ -41,12 +42,12 @@ class Caution(FittedModule):
         return (_STANDARD_ERRORS * errors * ~evidence.usual).where(evidence.supported, torch.inf)
 
     def fit(self, data: Transitions, generator: torch.Generator) -> None:
-        """Learn what ``data`` support. Until `measure`, the values count as free of noise."""
+        """Estimate the support of ``data``. Until `measure` is called, a supported action pays no penalty."""
         self.support.fit(data, generator)
         self.noise = torch.zeros_like(self.support.radii)
 
     def measure(self, state: Tensor, errors: Tensor) -> None:
-        """Take the noise from ``(n,)`` TD errors at the states."""
+        """Estimate each cell's noise from the ``(n,)`` TD errors at ``(n, d)`` states."""
         self.noise = cell_means(errors.square(), self.support(state).cell, len(self.noise)).sqrt()
 
     def imitate(self) -> None:

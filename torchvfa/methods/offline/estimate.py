@@ -11,7 +11,7 @@ from torchvfa.functional import Bounds
 
 
 class CannotEstimateError(ValueError):
-    """The logs hold too little evidence about a policy. The message says why."""
+    """The logs hold too little evidence to estimate a policy's return. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class Estimate:
 
 
 class Linearized(NamedTuple):
-    """A number, and the parts of its error.
+    """An estimate, and the components of its error.
 
     Attributes:
-        value: The number.
-        influence: What each independent segment of the data adds to it by chance.
-        drift: How far it moves without the newest features, as a measure of their bias.
+        value: The estimate.
+        influence: The influence function: the first-order effect of each independent segment of the data.
+        drift: How far the estimate moves without the newest features, as a measure of approximation bias.
         doubt: An allowance for the steps at which the logs lack the policy's action.
     """
 
@@ -73,7 +73,7 @@ class Linearized(NamedTuple):
         return Linearized(*((mine + theirs) / 2 for mine, theirs in zip(self, other, strict=True)))  # type: ignore[operator]
 
     def interval(self, confidence: float) -> tuple[float, float]:
-        """Student's interval, with fewer degrees of freedom where a few segments supply most of the variance."""
+        """A Student's t interval, with fewer degrees of freedom where a few segments supply most of the variance."""
         squares = self.influence.square()
         variance = float(squares.sum())
         freedom = min(2 / float((squares / variance).square().sum()), len(squares) - 1) if variance else 1.0

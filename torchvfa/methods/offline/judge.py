@@ -1,4 +1,4 @@
-"""Judging a policy by logs alone."""
+"""Off-policy evaluation with no given features, no logged probabilities and no simulator."""
 
 import copy
 import warnings
@@ -26,18 +26,18 @@ from torchvfa.methods.offline.support import Support
 _MAX_ROWS = 100_000  # their features take half a gigabyte, and by then the features' bias exceeds the sampling error
 _MAX_STARTS = 20_000
 _UNSEEN_STEPS, _UNSEEN_STARTS = 0.03, 0.1  # the shares of a policy's steps, and first steps, that the logs may lack
-_NEGLIGIBLE = 1e-3  # a share of unseen steps that is not worth a copy of the logged policy
-_TRACE = 0.5  # transitions nearby, from which an action counts as seen
-_FEWEST_EFFECTIVE = 10.0  # transitions. Fewer say nothing of their own variance
+_NEGLIGIBLE = 1e-3  # a share of unseen steps too small to be worth estimating the logged policy
+_TRACE = 0.5  # an action counts as seen if about this many transitions nearby take it
+_FEWEST_EFFECTIVE = 10.0  # the least effective sample size from which a variance can be estimated
 _ENDLESS = 1e5  # steps: with no discount, a longer episode is one that never ends
 
 
 class Judge:
-    """Logs, cut into independent segments, with the states from which returns count.
+    """Estimates the returns of policies from one set of logs, which it cuts into independent segments.
 
     Args:
         data: The logs.
-        start_states: By default the first state of each episode, which is then as random as the rest of it.
+        start_states: By default the first state of each episode. The intervals then include their sampling error.
         gamma: The discount.
         seed: For the features, the folds and the resamples.
     """
@@ -58,7 +58,7 @@ class Judge:
         self.bounds = return_bounds(data.reward, data.discount(gamma))
 
     def estimate(self, policy: Policy, *, confidence: float = 0.95, resamples: int = 200) -> Estimate:
-        """The return of ``policy``, never judged by transitions that its method is known to have learned from."""
+        """The return of ``policy``. Transitions that its method learned from are held out or cross-fitted."""
         method = policy.method if isinstance(policy, GreedyPolicy) else None
         usable = torch.ones_like(self.data.terminated)
         if isinstance(method, CautiousMethod) and method.spaces is not None:
@@ -66,7 +66,7 @@ class Judge:
             if seen.sum() > len(seen) / 2:
                 if len(seen) < total / 2:
                     raise CannotEstimateError(
-                        "The policy learned from these transitions, among many more, so they would flatter it. "
+                        "The policy learned from these transitions, among many more, so they would overrate it. "
                         "Pass all that it learned from, or other logs."
                     )
                 return self.cross_fitted(method, confidence=confidence, resamples=resamples)
@@ -77,8 +77,9 @@ class Judge:
     def cross_fitted(self, method: Method, *, confidence: float = 0.95, resamples: int = 200) -> Estimate:
         """The return of a method that learned from these logs.
 
-        A copy learns from each half and is judged by the other, which tends to understate it. The method itself is
-        judged by all of them, which tends to flatter it. The estimate is the former, and the interval spans both.
+        A copy is fitted to each half and evaluated on the other, which tends to underestimate the return. The method
+        itself is evaluated on all the logs, which tends to overestimate it. The estimate is the former, and the
+        interval spans both.
         """
         everything = self._thinned(torch.ones_like(self.data.terminated))
         own, fold = self.linearized(method.policy, everything), assign_folds(self.segment, 2, self._generator()) == 0
@@ -100,7 +101,7 @@ class Judge:
         return action_probabilities(check_callable("policy", policy), starts, self.n_actions, self._masks_at(starts))
 
     def linearized(self, policy: Policy | None, usable: Tensor, group: Tensor | None = None) -> Linearized:
-        """The return of ``policy``, or of the logged one, by the ``usable`` transitions."""
+        """The return of ``policy``, or of the logged policy if it is None, from the ``usable`` transitions."""
         group, chosen = (
             self.segment if group is None else group,
             spread_rows(len(self.starts), _MAX_STARTS, usable.device),
@@ -119,7 +120,7 @@ class Judge:
         stake = fit.spread + root_mean_square(fit.errors[fit.occupancy != 0])
         doubt, counted = unseen * stake, usable.nonzero()[:, 0][fit.occupancy != 0]
         if not self.data.terminated[counted].any() and self.data.reward[counted].diff().count_nonzero() == 0:
-            # No variance shows, but any other outcome that the logs know may yet occur once in so many steps.
+            # The sample variance is zero, yet any other logged reward may occur once in ``effective`` steps.
             doubt += float(fit.occupancy.sum()) / effective * (self.bounds.high - self.bounds.low)
         return Linearized(value, influence, value - fit.coarse, doubt)
 
@@ -135,7 +136,7 @@ class Judge:
         fit = start_values(data, probs, starts, self.gamma, self._generator(), self._propensities)
         horizon = float(fit.occupancy.sum())
         if self.gamma == 1 and not (data.terminated[agrees].any() and 0 < horizon < _ENDLESS):
-            raise CannotEstimateError("With gamma=1 a return needs an end, and the logs show none for this policy.")
+            raise CannotEstimateError("With gamma=1 a return needs an end, but in the logs this policy has none.")
         visits = torch.cat([torch.ones_like(first[:, 0]) / len(first), fit.occupancy.abs() * data.discount(self.gamma)])
         later = action_probabilities(policy, data.next_state, self.n_actions, data.next_legal)
         masks = None if data.next_legal is None else torch.cat([self._masks_at(starts), data.next_legal])  # type: ignore[list-item]
@@ -149,7 +150,7 @@ class Judge:
         return fit, steps * horizon
 
     def _unseen(self, data: Transitions, state: Tensor, mask: Tensor | None, wanted: Tensor) -> Tensor:
-        """``(n, n_actions)`` weights, less those of the actions that the logs take in each state or near it."""
+        """The ``(n, n_actions)`` weights ``wanted``, zeroed where the logs take the action in or near the state."""
         tried = torch.zeros(len(data) + 1, self.n_actions, dtype=torch.bool, device=state.device)
         tried[find_rows(data.state, data.state), data.action] = True
         unseen = wanted * ~tried[find_rows(state, data.state)]
@@ -185,7 +186,7 @@ class Judge:
         return estimate
 
     def _thinned(self, usable: Tensor) -> Tensor:
-        """``usable``, less whole segments at random if it is larger than there is room for."""
+        """``usable``, with random whole segments dropped if it has too many transitions for memory."""
         if usable.sum() <= _MAX_ROWS:
             return usable
         place = shuffled(int(self.segment.max()) + 1, self._generator(), usable.device)[self.segment]
@@ -196,7 +197,7 @@ class Judge:
         return None if self.data.action_mask is None else masks_at(state, self.data.state, self.data.action_mask)[0]
 
     def _generator(self) -> torch.Generator:
-        """The same each time, so that two policies that take the same actions get the same features."""
+        """A generator with the same seed each time, so that two policies that take the same actions get the same features."""
         return torch.Generator().manual_seed(self.seed)
 
 
@@ -214,7 +215,7 @@ def first_rows(data: Transitions) -> Tensor:
 
 def _refitted(method: Method, data: Transitions) -> Method:
     twin = copy.deepcopy(method)
-    with warnings.catch_warnings(action="ignore"):  # its policy is judged as it is
+    with warnings.catch_warnings(action="ignore"):  # its policy is evaluated whether or not it converged
         policy_iteration(twin, data)
     return twin
 

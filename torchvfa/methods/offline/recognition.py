@@ -1,4 +1,4 @@
-"""Telling which transitions of one log are also in another."""
+"""Finding the transitions that two logs share, so that a policy is not evaluated on its training data."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,12 @@ from torch import Tensor
 from torchvfa.data import Transitions
 from torchvfa.data.states import row_hashes
 
-_DISTINCT = 0.99  # the share of distinct transitions from which two equal ones are the same one
-_RUN = 24  # transitions in a row: where they recur, so long a run is still unlikely to come twice by chance
+_DISTINCT = 0.99  # if this share of transitions is distinct, two equal ones are taken to be the same record
+_RUN = 24  # consecutive transitions: even on a small task, so long a run is unlikely to occur twice by chance
 
 
 def shared_rows(data: Transitions, memory: Transitions) -> Tensor:
-    """``(len(data),)`` flags. Where transitions recur by chance, only whole runs of them count."""
+    """Which transitions of ``data`` are in ``memory``. If transitions recur by chance, only long runs count."""
     mine, theirs = _hashes(data), _hashes(memory)
     if len(mine.unique()) > _DISTINCT * len(mine):
         return torch.isin(mine, theirs)
@@ -30,6 +30,6 @@ def _hashes(data: Transitions) -> Tensor:
 
 
 def _runs(hashes: Tensor) -> Tensor:
-    """A hash of each run of transitions, by its first."""
+    """A hash of the run of transitions that begins at each index."""
     count = len(hashes) - _RUN + 1
     return sum((hashes[place : place + count] * (2 * place + 1) for place in range(1, _RUN)), hashes[:count])

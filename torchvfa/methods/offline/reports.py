@@ -1,4 +1,4 @@
-"""What a user should know about a policy before trusting it, from logs alone."""
+"""The report on a policy: its return and gain, how often it departs from the logs, and which columns it uses."""
 
 from dataclasses import dataclass
 
@@ -13,21 +13,21 @@ from torchvfa.methods.offline.base import CautiousMethod
 from torchvfa.methods.offline.estimate import CannotEstimateError, Estimate
 from torchvfa.methods.offline.judge import Judge, first_rows
 
-_MAX_ROWS = 1_000_000  # of a stream: ten times what an estimate uses
-_SAMPLE = 4000  # states: shares to within a point or two
+_MAX_ROWS = 1_000_000  # read from a stream: ten times what an estimate uses
+_SAMPLE = 4000  # states: enough to estimate a share to within two percentage points
 _MIN_EPISODES = 10  # the starts of fewer say little about where the policy will be used
 _NAMED_COLUMNS = 8
 
 
 @dataclass(frozen=True)
 class Report:
-    """A policy, as logs judge it. ``print`` shows it.
+    """What logs say about a policy. ``print`` shows it as text.
 
     Attributes:
         estimate: Its return and gain, or None if the logs cannot tell.
-        basis: What the returns are measured from, or else why the logs cannot tell.
+        basis: The discount and the start states of the returns, or else why the logs cannot tell.
         departures: The share of the logged steps at which it takes another action.
-        importance: For each column, the share of its actions that change when that column is shuffled.
+        importance: Permutation importance: the share of the policy's actions that change when a column is shuffled.
     """
 
     estimate: Estimate | None
@@ -58,10 +58,10 @@ class Report:
 
 @torch.no_grad()
 def report(method: Method, data: Data, *, learned: bool = False, seed: int = 0) -> Report:
-    """Judge a method's policy by logs.
+    """Evaluate a method's policy from logs.
 
     Args:
-        method: Any that can act.
+        method: Any fitted method that can act.
         data: Transitions, or a re-iterable of them, of which it reads about a million.
         learned: Whether the method learned from these logs, so that it must be cross-fitted. `AdaptiveQ` and
             `TabularQ` know that themselves.
@@ -76,7 +76,7 @@ def report(method: Method, data: Data, *, learned: bool = False, seed: int = 0) 
     by_episode = _has_starts(rows)
     try:
         if actions.ndim > 1:
-            raise CannotEstimateError("Its actions are real vectors, which no logged action matches.")
+            raise CannotEstimateError("Its actions are continuous, so no logged action matches them.")
         judge = Judge(rows, None if by_episode else sample.state, gamma=method.gamma, seed=seed)
         unaware = learned and not isinstance(method, CautiousMethod)
         estimate = judge.cross_fitted(method) if unaware else judge.estimate(method.policy)
@@ -114,7 +114,7 @@ def _importance(method: Method, data: Transitions, actions: Tensor, generator: t
 
 
 def _changed(actions: Tensor, others: Tensor | None, data: Transitions) -> float:
-    """The share of actions that differ. A real vector must do so by a twentieth of its range."""
+    """The share of actions that differ. Continuous actions must differ by a twentieth of their range."""
     assert others is not None
     if actions.ndim == 1:
         return float((actions != others).double().mean())

@@ -13,12 +13,12 @@ _ENOUGH = 0.5  # nats over all the data: far below what one more parameter gains
 
 
 class Choices(NamedTuple):
-    """Distinct situations, and what was chosen in them. Actions run along the first axis, which is faster.
+    """Distinct states, and the actions chosen in them. Actions run along the first axis, which is faster.
 
     Attributes:
         phi: ``(n, k)`` features.
         counts: ``(n_actions, n)``, how often each action was chosen.
-        barred: ``(n_actions, n)``, added to the logits: zero, or very negative where an action is not on offer.
+        barred: ``(n_actions, n)``, added to the logits: zero, or very negative where an action is not legal.
     """
 
     phi: Tensor
@@ -69,7 +69,7 @@ def fit_mixture(choices: Choices, weights: Tensor, ridge: Tensor) -> tuple[Tenso
 
 
 def _newton_step(choices: Choices, weights: Tensor, ridge: Tensor) -> tuple[Tensor, float]:
-    """Better weights, and how much they gain."""
+    """The weights after one damped Newton step, and the fall in the loss."""
     phi, shares = choices.phi, choices.shares(weights)
     expected = shares * choices.counts.sum(0)
 
@@ -93,7 +93,7 @@ def _newton_step(choices: Choices, weights: Tensor, ridge: Tensor) -> tuple[Tens
 
 
 def _conjugate_gradients(product: Callable[[Tensor], Tensor], inverses: Tensor, target: Tensor) -> Tensor:
-    """Roughly the x with product(x) = target, preconditioned by a block of ``inverses`` for each row of x."""
+    """An approximate x with product(x) = target, preconditioned by a block of ``inverses`` for each row of x."""
     solution, direction, residual, size = torch.zeros_like(target), torch.zeros_like(target), target.clone(), 1.0
     for step in range(_CONJUGATE_STEPS):
         guess = (inverses @ residual[:, :, None])[:, :, 0]

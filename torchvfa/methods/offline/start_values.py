@@ -1,4 +1,4 @@
-"""A policy's value at the start states by LSTD on features that grow, and how each transition moves it.
+"""LSTD on features that grow: a policy's value at the start states, and each transition's influence on it.
 
 Only the transitions whose action the policy might take are used, and no logged probabilities are needed. The estimate
 is doubly robust: its bias is the product of the features' errors in representing V and the policy's state density.
@@ -19,23 +19,23 @@ from torchvfa.methods.offline.basis import Basis
 
 _ROUNDS, _GROWTH_ROWS = 3, 6000  # sixty transitions for each unit
 _LAM = 0.8  # units are chosen to explain the errors of several steps, which are smoother than those of one
-_UNITS, _TRANSITIONS_PER_UNIT = 96, 25  # the most units, and the fewest transitions to pay for each
-_INDICATORS, _VISITS = 128, 20  # the most states that get a feature of their own, and the visits that earn one
-_QUADRATIC = 8  # up to this many coordinates, their products are fewer than half the units
-_RIDGE = 1e-3  # in transitions: it only settles what the data leave open
-_FITTED = 2  # transitions for each feature, from which a regression leaves residuals worth reading
+_UNITS, _TRANSITIONS_PER_UNIT = 96, 25  # the most units, and the fewest transitions for each
+_INDICATORS, _VISITS = 128, 20  # the most states that get a feature of their own, and the visits that this takes
+_QUADRATIC = 8  # up to this many state variables, their pairwise products are fewer than half the units
+_RIDGE = 1e-3  # in transitions: it matters only for weights that the data do not determine
+_FITTED = 2  # the fewest transitions for each feature at which a regression's residuals are informative
 _RAREST = 0.02  # a floor under the logged probabilities, whose own errors would otherwise dominate
 _MAX_LEVERAGE = 0.9  # a transition that alone fixes a weight has no residual to speak of
 
 
 class StartValues(NamedTuple):
-    """The solution, and what its error is made of.
+    """The values at the start states, and what is needed to estimate their error.
 
     Attributes:
         values: ``(m,)``, V at the start states.
-        coarse: Their mean without the last round's units, which shows how much it hangs on the features.
+        coarse: Their mean without the newest units, which shows how much it depends on the features.
         occupancy: ``(n,)``, the discounted number of the policy's steps that each transition stands for.
-        errors: ``(n,)``, each transition's TD error, as it would be had the fit left that one out.
+        errors: ``(n,)``, the leave-one-out TD errors.
         spread: The standard deviation of V over the states.
     """
 
@@ -54,7 +54,7 @@ def start_values(
     generator: torch.Generator,
     propensities: Callable[[Transitions], Tensor],
 ) -> StartValues:
-    """Evaluate the policy that has ``(n, n_actions)`` probabilities at the states, or else the data's own.
+    """Evaluate the policy that has ``(n, n_actions)`` probabilities at the states, or the logged policy if None.
 
     ``propensities`` estimates how likely each logged action was. Weighting by it keeps the states on each side of the
     policy's boundaries in their true proportion, which smooth features cannot do.
@@ -85,7 +85,7 @@ def start_values(
 
 
 class _Features:
-    """A constant, indicators of the states that recur most, and unless those are all, products and a `Basis`."""
+    """A constant and indicators of frequent states. If any state is infrequent, also quadratic terms and a `Basis`."""
 
     def __init__(self, data: Transitions) -> None:
         first, number = distinct_rows(data.state)
@@ -120,7 +120,7 @@ class _Features:
         return phi[: len(data)], phi[successor].mul_(-data.discount(gamma)[:, None]).add_(phi[: len(data)])
 
     def grow(self, data: Transitions, gamma: float, generator: torch.Generator) -> int:
-        """Add the units that best explain the TD errors, a round at a time. Returns how many the last round added."""
+        """Add the units that best explain the TD errors, in several steps. Returns how many the last step added."""
         count, added = min(len(data) // _TRANSITIONS_PER_UNIT, _UNITS) // _ROUNDS, 0
         if self._basis is None or not count:
             return 0
@@ -134,14 +134,14 @@ class _Features:
 
 
 def _inverse(matrix: Tensor) -> Tensor:
-    """With a ridge on all but the constant, so that adding a number to every reward changes nothing else."""
+    """The inverse with a ridge on all but the constant feature, so that a reward offset only shifts the values."""
     ridge = torch.full_like(matrix[0], _RIDGE)
     ridge[0] = 0
     return ridge_inverse(matrix, ridge)(torch.eye(len(matrix)).to(matrix))
 
 
 def _balanced(phi: Tensor, probs: Tensor, action: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Instruments under which the transitions of positive ``weight`` mix their actions as a stochastic policy does.
+    """Instrumental variables that give the logged actions the proportions in which a stochastic policy takes them.
 
     They correct φ·π/μ for the errors in μ. The transitions that took the policy's r-th likeliest action are reweighted
     until their sums of φφᵀ equal those of all the states, weighted by that action's probability. Which actions were

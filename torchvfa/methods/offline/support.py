@@ -12,7 +12,7 @@ from torchvfa.data.states import distinct_rows
 from torchvfa.methods.offline.behaviour import LoggedPolicy
 from torchvfa.serialization import FittedModule
 
-USUAL = 0.5  # an action is usual if it is taken this often, as a share of how often the commonest is
+USUAL = 0.5  # an action is usual in a state if its probability is at least this share of the most probable one's
 
 _FEWEST = 3.0  # transitions nearby, below which an unusual action has no support
 _CELLS_PER_ROOT = 0.5  # so that the transitions in each cell grow with the data
@@ -45,13 +45,14 @@ class Evidence(NamedTuple):
 
 
 class Support(FittedModule):
-    """The logged policy, and the counts of its actions in overlapping cells of the states.
+    """The estimated logged policy, and the counts of its actions in overlapping k-means cells of the state space.
 
-    Each alone overstates the evidence. A rule may take one action in half of a cell and never in the other half, and
-    the copy of the policy knows nothing of how dense the data are. So a count is the smaller of what the two imply.
+    Either alone overstates the evidence. A rule may take an action in one half of a cell and never in the other, and
+    the estimated policy says nothing about how dense the data are. So an action's count is the smaller of the two that
+    they imply.
 
     Attributes:
-        anchors, radii: ``(cells, d)`` and ``(cells,)``, in the standardised coordinates of the policy's basis.
+        anchors, radii: ``(cells, d)`` and ``(cells,)``, the cells' centres and radii, in standardised states.
         counts: ``(cells, n_actions)``. Each transition counts in its two nearest cells.
     """
 
@@ -73,7 +74,7 @@ class Support(FittedModule):
         return Evidence(shares, nearby.minimum(nearby.sum(1, keepdim=True) * shares), cell)
 
     def fit(self, data: Transitions, generator: torch.Generator) -> None:
-        """Learn what ``data`` support."""
+        """Estimate the logged policy, and count the actions of ``data`` in each cell."""
         assert data.action is not None
         self.policy.fit(data, generator)
         points = self.policy.basis.points(data.state)
