@@ -18,6 +18,7 @@ MAKERS = {
     "a function of the user's": lambda: methods.FittedQ(lambda state: torch.cat([state**0, state.cos()], 1), **LINEAR),
     "tiles": lambda: methods.SARSA(TileCoding.from_data(swing_up()), **LINEAR),
     **{name: functools.partial(getattr(methods, name), gamma=0.9) for name in ("KLSPI", "GPTD")},
+    **{name: functools.partial(getattr(methods, name), **LINEAR) for name in ("KLSTD", "KernelModel")},
 }
 
 

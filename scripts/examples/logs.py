@@ -1,6 +1,8 @@
 """From a CSV file of logs to a policy, its report, and an ONNX file that runs without torchvfa.
 
-python -m scripts.examples.logs
+python scripts/examples/logs.py
+
+It needs `pip install 'torchvfa[tables,onnx]' onnxruntime pandas`, and writes tank.csv and tank.onnx in this folder.
 """
 
 import json
@@ -11,7 +13,6 @@ import onnxruntime
 import pandas as pd
 
 import torchvfa
-from tests.methods.offline.tasks import tank
 from torchvfa.methods import AdaptiveQ
 from torchvfa.methods.offline import Report, report
 
@@ -19,14 +20,17 @@ SETTINGS = np.array(["drain fast", "drain", "hold", "fill", "fill fast"])
 
 
 def write_logs(path: Path, steps: int) -> None:
-    """What a plant would have: a tank under a sluggish controller, whose operators at times overrule it."""
-    logs = tank.logs(tank.noisy(tank.controller(0.5), moved=0.2), seed=0, steps=steps)
-    table = pd.DataFrame(logs.state.numpy(), columns=["level", "flow"])
-    table["valve"] = SETTINGS[logs.action.numpy()]
-    table["margin"] = logs.reward.numpy()
-    table["run"] = logs.episode.numpy()
-    table["stamp"] = pd.date_range("2024-01-01", periods=steps, freq="min")
-    table.sample(frac=1, random_state=0).to_csv(path, index=False)
+    """Logs of a tank whose level should stay at zero, under a sluggish controller that operators at times overrule."""
+    rng, runs, parts = np.random.default_rng(0), steps // 100, []
+    level, flow = rng.uniform(-2, 2, runs), np.zeros(runs)
+    for stamp in pd.date_range("2024-01-01", periods=100, freq="min"):
+        overruled = rng.choice([-1, 0, 1], runs, p=[0.1, 0.8, 0.1])
+        setting = (np.round(2 - level) + overruled).clip(0, 4).astype(int)
+        opening = setting / 2 - 1
+        row = {"run": range(runs), "stamp": stamp, "level": level, "flow": flow, "valve": SETTINGS[setting]}
+        parts.append(pd.DataFrame(row | {"margin": -(level**2 + 0.05 * opening**2)}))
+        level, flow = level + 0.3 * flow + rng.normal(0, 0.05, runs), 0.7 * flow + 0.3 * opening
+    pd.concat(parts).to_csv(path, index=False)
 
 
 def main(steps: int = 10_000, **options: float) -> tuple[AdaptiveQ, Report, str]:

@@ -1,4 +1,4 @@
-"""d3rlpy's DiscreteCQL, with its defaults and standardised observations, on the logs of `logs_experiments`.
+"""d3rlpy's DiscreteCQL, with its defaults and standardised observations, on the logs of `scripts.experiments.logs`.
 
 d3rlpy pins an older Gymnasium, so install it in a virtual environment of its own, and upgrade Gymnasium there. Then:
 
