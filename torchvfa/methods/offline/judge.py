@@ -186,7 +186,7 @@ class Judge:
         return estimate
 
     def _thinned(self, usable: Tensor) -> Tensor:
-        """``usable``, with random whole segments dropped if it has too many transitions for memory."""
+        """``usable``, with random whole segments dropped if it is too large for memory."""
         if usable.sum() <= _MAX_ROWS:
             return usable
         place = shuffled(int(self.segment.max()) + 1, self._generator(), usable.device)[self.segment]
@@ -197,7 +197,7 @@ class Judge:
         return None if self.data.action_mask is None else masks_at(state, self.data.state, self.data.action_mask)[0]
 
     def _generator(self) -> torch.Generator:
-        """A generator with the same seed each time, so that two policies that take the same actions get the same features."""
+        """A generator with a fixed seed, so that two policies that take the same actions get the same features."""
         return torch.Generator().manual_seed(self.seed)
 
 
