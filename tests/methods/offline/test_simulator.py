@@ -60,6 +60,14 @@ def test_values_that_an_experts_logs_inflate_are_repaired():
     assert car.score(agent.policy, 100) > 1.03 * car.score(car.expert, 100)
 
 
+@pytest.mark.parametrize("reward", [0.0, 0.1, -0.7])
+def test_equal_rewards_leave_nothing_to_repair(reward):
+    data = tank.logs(tank.noisy(tank.controller(0.5), random=0.5), seed=0, steps=100)
+    agent = fit(AdaptiveQ(gamma=0.7), data.with_reward(0 * data.reward + reward))
+    assert agent.n_active == 0
+    assert agent(data.state).flatten().tolist() == pytest.approx([reward / 0.3] * 500)
+
+
 class Contrary(AdaptiveQ):
     """Its values rank the actions the wrong way round, whatever it learns."""
 

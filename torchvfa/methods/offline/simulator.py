@@ -1,4 +1,4 @@
-"""A model of the task, learned from logs, in which a policy can be tried before it is trusted."""
+"""A model of the task, learned from logs, in which to test a policy."""
 
 import math
 from collections.abc import Callable
@@ -170,7 +170,7 @@ def _terminal_limits(data: Transitions) -> tuple[Tensor, Tensor]:
 
 
 def _ordinary(standardized: Tensor) -> Tensor:
-    """The indices of the rows that hold no glitch, or of the least extreme row if every one does."""
+    """The indices of the rows that hold no glitch, or of the least extreme row if all do."""
     sizes = standardized.abs().amax(1)
     return (sizes <= sizes.min().clamp_min(_GLITCH)).nonzero()[:, 0]
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchvfa.methods.offline.simulator import Rollouts
 
-_UNKEPT = 0.25  # the return that the values may promise in vain, as a share of the gain or of the spread
+_TOLERATED = 0.25  # how far values may overestimate the return, as a share of the gain or of the returns' spread
+_ROUNDING = 1e-9
 
 
 class Trial(NamedTuple):
@@ -33,6 +34,7 @@ class Trial(NamedTuple):
         predicted = value(starts.state, starts.action_mask)
         if len(cut := data[data.truncated]):
             predicted[cut.episode] -= own.final_discount * value(cut.next_state, cut.next_legal)
+        predicted = own.returns.where(predicted.isclose(own.returns, rtol=_ROUNDING, atol=0), predicted)
         gain, optimism = _mean_and_error(own.returns - baseline.returns), _mean_and_error(predicted - own.returns)
         return cls(*gain, *optimism, float(own.returns.std()))
 
@@ -44,7 +46,7 @@ class Trial(NamedTuple):
     @property
     def passes(self) -> bool:
         """Whether the policy is no worse than the baseline, and earns about what its values predict."""
-        return not self.is_worse and self.optimism - 2 * self.optimism_error <= _UNKEPT * max(self.gain, self.spread)
+        return not self.is_worse and self.optimism - 2 * self.optimism_error <= _TOLERATED * max(self.gain, self.spread)
 
 
 def _mean_and_error(samples: Tensor) -> tuple[float, float]:
