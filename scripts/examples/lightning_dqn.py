@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from torchvfa import Transitions, collect
-from torchvfa.methods.last_layer import refit_last_layer
+from torchvfa.methods import refit_last_layer
 from torchvfa.nn import AdaptiveRBF
-from torchvfa.training.adaptation import AdaptLayer
+from torchvfa.training import AdaptLayer
 
 ENV, GAMMA, EPSILON = "Acrobot-v1", 0.99, 0.15
-ROUND, STEPS_A_ROUND, BATCH = 1000, 100, 128  # an epoch is one round of play, then gradient steps
+ROUND, STEPS_A_ROUND, BATCH = 1000, 100, 128  # an epoch is a round: gradient steps, then new transitions
 
 
 class DQN(lightning.LightningModule):

@@ -142,7 +142,7 @@ def rival(task: Task, seed: int) -> tuple[BaseAlgorithm, int]:
 def plain_policy(task: Task) -> dict[str, Any]:
     if task.env_id == "Catch-v0":
         return {"features_extractor_class": catch.PlainCNN, "net_arch": []}
-    return {"net_arch": [256, 256] if task.algorithm is DQN else [64, 64]}
+    return recipe(task.algorithm, layer=False).arguments["policy_kwargs"]
 
 
 def applies(arm: str, task: Task) -> bool:

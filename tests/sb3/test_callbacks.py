@@ -190,6 +190,16 @@ def test_each_recipe_runs_and_draws_its_pictures_once(algorithm, tmp_path):
         assert [event.step for event in events.Images(tag)].count(model.num_timesteps) == 1
 
 
+def test_a_recipe_without_the_layer_refits_an_mlp_to_the_true_values():
+    arguments, callbacks = recipe(PPO, n_envs=8, layer=False)
+    model = PPO("MlpPolicy", make_vec_env(Decay, 8), seed=0, device="cpu", **arguments | {"learning_rate": 0})
+    model.learn(768, callback=callbacks)
+    assert not layers(model)
+    assert_close(model.policy.predict_values(X), X / (1 - 0.8 * model.gamma), rtol=0, atol=0.2)
+    with pytest.raises(ValueError, match="needs layer=True"):
+        recipe(PPO, encoder=nn.Linear(1, 1), layer=False)
+
+
 def test_pictures_are_in_the_units_of_the_task_and_not_of_vec_normalize():
     env = VecNormalize(make_vec_env(lambda: Bandit(30, 5, np.inf)), norm_reward=False)
     model = build(DQN, env, {"net_arch": []}, {"units": 16}, exploration_final_eps=1)

@@ -20,7 +20,12 @@ class Recipe(NamedTuple):
 
 
 def recipe(
-    algorithm: type[BaseAlgorithm] | str, *, steps: int = 100_000, n_envs: int = 1, encoder: nn.Module | None = None
+    algorithm: type[BaseAlgorithm] | str,
+    *,
+    steps: int = 100_000,
+    n_envs: int = 1,
+    encoder: nn.Module | None = None,
+    layer: bool = True,
 ) -> Recipe:
     """The settings of an algorithm on an `RBFExtractor`, and new callbacks to go with them.
 
@@ -31,10 +36,16 @@ def recipe(
         steps: What ``learn`` will be given. DQN's exploration and PPO's learning rate decay over a fraction of that.
         n_envs: The number of environments, among which the steps between two updates are shared.
         encoder: A module to put before the layer, from observations to a few coordinates.
+        layer: If false, an MLP of two hidden layers takes the RBF layer's place, and only the refit remains.
     """
     names = [kind.__name__ for kind in algorithm.__mro__] if isinstance(algorithm, type) else [str(algorithm).upper()]
     name = check_choice("algorithm", next((name for name in names if name in _RECIPES), names[0]), tuple(_RECIPES))
     arguments, callbacks = _RECIPES[name](check_count("steps", steps), check_count("n_envs", n_envs))
+    if not layer:
+        if encoder is not None:
+            raise ValueError("encoder goes before the RBF layer, so it needs layer=True, got layer=False.")
+        arguments["policy_kwargs"] = {"net_arch": [256, 256] if name == "DQN" else [64, 64]}
+        return Recipe(arguments, [callback for callback in callbacks if not isinstance(callback, AdaptCallback)])
     policy = arguments["policy_kwargs"]
     policy["features_extractor_class"] = RBFExtractor
     extractor = policy.setdefault("features_extractor_kwargs", {})
