@@ -23,7 +23,7 @@ from torchvfa.methods.kernel.tuning import TUNING_ROWS, open_parts, scaled_width
 from torchvfa.nn.kernels import Kernel
 
 _NOISES = (1, 0.3, 0.1, 0.03, 0.01)  # times k(s, s). Close enough for each policy to start the next
-_EVALUATION_NOISE = 0.1  # a given policy's successors lie off the data too, and there is no optimality error to go by
+_EVALUATION_NOISE = 0.1  # a given policy's next actions may lie off the data, and it has no optimality error
 _NARROWING = 0.65  # about doubles the number of centres on a two-dimensional task
 _MAX_NARROWINGS = 16  # for one dictionary: a factor of 1,000, which undoes the widest kernel that tuning can give
 _GROWTH = 1.4, 4  # a narrower dictionary has this times the centres, plus this many. Fewer may add only useless terms
