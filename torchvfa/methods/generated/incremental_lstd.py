@@ -135,7 +135,8 @@ class IncrementalLSTD:
             return self.held.new_zeros(0, dtype=torch.int64)
         noise = (self._values - self._training_values).var(correction=0) / HELD_OUT
         features = self._features[: self.size]
-        system = System(features @ features.T / len(self.reward), features @ self._values / len(self.reward))
+        gram = features @ features.T  # over many repeated states, rounding can leave this measurably asymmetric
+        system = System((gram + gram.T) / (2 * len(self.reward)), features @ self._values / len(self.reward))
         return omp(system, score="projected", min_gain=_PRICE * float(noise) / self.size).order.sort().values
 
     def _solve(self) -> None:
