@@ -142,16 +142,16 @@ def test_the_actor_takes_full_steps_far_from_the_best_action_and_does_not_pass_i
     assert least < Tether().changes(rollouts, ascent_direction(rollouts)).mean() < most
 
 
-def test_rare_collisions_do_not_hide_the_effect_of_an_action():
-    points, action = random_points(1500, 2), 2 * torch.rand(1500, 1) - 1
-    effect = 0.05 * (action[:, 0] > 0)
-    collisions = 3 * torch.randn(1500) * (torch.rand(1500) < 0.01)
-    change = torch.stack([effect + collisions, 0.1 * points[:, 0].sin(), torch.zeros(1500)], 1)
-    never = torch.zeros(1500, dtype=torch.bool)
-    data = Experience(points, action, points[:, 1].square(), points + change, never, never, torch.ones(1500))
+def test_rare_collisions_do_not_hide_an_actions_dead_zone():
+    points, action = random_points(3000, 2), 2 * torch.rand(3000, 1) - 1
+    effect = 0.1 * action[:, 0].round()  # with a dead zone from -0.5 to 0.5
+    collisions = 3 * torch.randn(3000) * (torch.rand(3000) < 0.01)
+    change = torch.stack([effect + collisions, 0.1 * points[:, 0].sin(), torch.zeros(3000)], 1)
+    never = torch.zeros(3000, dtype=torch.bool)
+    data = Experience(points, action, points[:, 1].square(), points + change, never, never, torch.ones(3000))
     world, generator = WorldModel(3, 1), torch.Generator().manual_seed(0)
     for _ in range(3):
         world.fit(data, torch.eye(3).double(), 32, generator)
-    step, rows = Simulator(world, data).step, torch.arange(1500)
-    on, off = (step(points, torch.full_like(action, level), rows)[0][:, 0] for level in (0.5, -0.5))
-    assert (on - off - 0.05).abs().median() < 0.015
+    step, rows = Simulator(world, data).step, torch.arange(3000)
+    on, off = (step(points, torch.full_like(action, level), rows)[0][:, 0] for level in (0.25, -0.25))
+    assert (on - off).abs().median() < 0.025  # a linear fit has 0.056
