@@ -124,3 +124,12 @@ def test_the_plain_score_ignores_norms():
     pursuit, (order, x) = omp(System.regression(X, y), max_features=8, score="plain"), textbook(*dense(X, y), 1, 8)
     assert pursuit.order.tolist() == order
     assert float(pursuit.gains.sum()) == pytest.approx(float((y.square() - (y - X @ x).square()).mean()))
+
+
+def test_a_gram_matrix_with_the_rounding_of_a_long_sum_counts_as_symmetric():
+    features, target = gaussian_dictionary(60, 40)
+    gram, vector = features.T @ features, features.T @ target
+    rounded = System(gram + 2e-12 * torch.ones_like(gram).triu(1), vector)
+    exact = omp(System(gram, vector), max_features=10, score="projected")
+    torch.testing.assert_close(omp(rounded, max_features=10, score="projected").x, exact.x)
+    assert not System(gram + 1e-9 * torch.ones_like(gram).triu(1), vector).symmetric

@@ -84,7 +84,7 @@ class System:
         if self._matrix is None:
             return False
         norms = self.norms()
-        return bool(((self._matrix - self._matrix.T).abs_() <= torch.outer(1e-13 * norms, norms)).all())
+        return bool(((self._matrix - self._matrix.T).abs_() <= torch.outer(1e-11 * norms, norms)).all())
 
     def columns(self, index: Tensor) -> Tensor:
         """The dense ``(k, m)`` columns of A at an ``(m,)`` int64 ``index``."""
