@@ -21,6 +21,9 @@ from torchvfa.methods.core import Backup
 
 _NEIGHBOURHOOD = 32  # transitions, in two halves: enough to average the noise down, and few enough to stay local
 _REPEATS = 16  # a state that is left this often needs no neighbours
+# The slope from which borrowed draws hold more signal than noise, and get their full weight. With β just below 1,
+# off-policy equations can be nearly singular.
+_RELIABLE = 0.5
 _CODE_BITS = 48  # leaves room in an int64 for the action
 _PROBES = 32  # states at which the dynamics are tested for noise: enough to estimate a share to about a tenth
 _MOST_COORDINATES = 16  # with more state variables, no neighbours are close enough for that test
@@ -79,13 +82,13 @@ class SecondDraws:
 
 
 def _reliability(draws: SecondDraws, data: Transitions, weights: Tensor) -> float:
-    """The slope, within [0, 1], of the regression of each transition's own change of state on the borrowed one."""
+    """β, from the slope of the regression of each transition's own change of state on the borrowed one."""
     state, live = data.state.double(), (~data.terminated).double()[:, None]
     unit = inverse_spreads(state)
     own = (data.next_state - state) * live * unit
     borrowed = (draws.borrow(data.next_state * live) - state * draws.borrow(live)) * unit
     slope = (weights @ (own * borrowed)).sum() / (weights @ borrowed.square()).sum()
-    return float(slope.nan_to_num(1).clamp(0, 1))
+    return float((slope / _RELIABLE).nan_to_num(1).clamp(0, 1))
 
 
 def _z_order(state: Tensor) -> Tensor:
