@@ -144,13 +144,13 @@ class AdaptiveQ(CautiousMethod, NetworkQ):
         """Run the policy in a model of the task, and learn from those episodes for as long as it fails there.
 
         Q iteration can overrate a gap in the data, or a loop, with no TD error on the logs to show it, and its policy
-        then heads there. The best policy that was tested is kept, unless behaviour cloning beats them all.
+        then heads there. The best credible policy is kept. With none, the agent falls back on behaviour cloning.
         """
         cloned, best = simulator.rollouts(self.caution.support.policy.likeliest), None
         for repairs_left in range(_REPAIRS, -1, -1):
             rollouts = simulator.rollouts(self.policy)
             trial = Trial.of(rollouts, cloned, self._policy_values)
-            if not trial.is_worse and (best is None or trial.gain > best[0]):
+            if trial.is_credible and (best is None or trial.gain > best[0]):
                 best = trial.gain, copy.deepcopy(self.state_dict()), diagnostics
             if trial.passes or not repairs_left:
                 break

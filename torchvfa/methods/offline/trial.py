@@ -48,6 +48,11 @@ class Trial(NamedTuple):
         """Whether the policy is no worse than the baseline, and earns about what its values predict."""
         return not self.is_worse and self.optimism - 2 * self.optimism_error <= _TOLERATED * max(self.gain, self.spread)
 
+    @property
+    def is_credible(self) -> bool:
+        """Whether the policy passes, or gains more than its values and the model disagree by. Either may be wrong."""
+        return self.passes or self.gain > max(self.optimism, 0)
+
 
 def _mean_and_error(samples: Tensor) -> tuple[float, float]:
     return float(samples.mean()), float(samples.std()) / math.sqrt(len(samples))
