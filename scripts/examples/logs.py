@@ -21,7 +21,7 @@ SETTINGS = np.array(["drain fast", "drain", "hold", "fill", "fill fast"])
 
 def write_logs(path: Path, steps: int) -> None:
     """Logs of a tank whose level should stay at zero, under a sluggish controller that operators at times overrule."""
-    rng, runs, parts = np.random.default_rng(0), steps // 100, []
+    rng, runs, parts = np.random.default_rng(1), steps // 100, []
     level, flow = rng.uniform(-2, 2, runs), np.zeros(runs)
     for stamp in pd.date_range("2024-01-01", periods=100, freq="min"):
         overruled = rng.choice([-1, 0, 1], runs, p=[0.1, 0.8, 0.1])
