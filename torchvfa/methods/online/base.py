@@ -185,6 +185,7 @@ class OnlineMethod(LinearMethod, abstract=True):
         weights, followed = self._weight_matrix(table.k), self._history.followed
         for chunk in table:
             self.scales.add(chunk.phi, chunk.data.action)
+            assert chunk.data.action is not None
             followed += int((greedy_actions(chunk.phi @ weights, chunk.data.action_mask) == chunk.data.action).sum())
         self._history = replace(self._history, followed=followed)
         own_play = followed >= _OWN_PLAY * float(self.scales.count)
