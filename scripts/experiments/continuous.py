@@ -137,7 +137,7 @@ def curve_rows(tasks: Sequence[str], seeds: range) -> Iterator[list[object]]:
         for plot, x, label in zip(plots, ("steps", "seconds"), ("environment steps", "CPU seconds"), strict=True):
             for name, runs in agents.items():
                 plot_median(plot, runs, x, "score", name)
-            plot.set(title=task, xlabel=label, ylabel="greedy return", xscale="log")
+            plot.set(title=task, xlabel=label, ylabel="greedy return", xscale="log" if x == "seconds" else "linear")
         finals = [[points[-1] for points in runs] for runs in agents.values()]
         yield [task, *(median(getattr(p, field) for p in last) for field in ("score", "seconds") for last in finals)]
     figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
