@@ -21,8 +21,11 @@ def files(request, tmp_path_factory):
 
 
 def test_methods_give_the_values_that_they_were_stored_with(files):
-    values = torch.load(files / "expected.pt")["values"]
-    assert_close({name: probe(load(files / name)) for name in values}, values, rtol=1e-5, atol=1e-6)
+    expected = torch.load(files / "expected.pt")
+    methods = {name: load(files / name) for name in expected["values"]}
+    assert_close({name: probe(method) for name, method in methods.items()}, expected["values"], rtol=1e-5, atol=1e-6)
+    for name, actions in expected.get("actions", {}).items():
+        assert_close(probe(methods[name], methods[name].policy), actions, rtol=1e-5, atol=1e-6)
 
 
 def test_transitions_come_back_whole(files):
