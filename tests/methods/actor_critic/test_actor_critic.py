@@ -175,7 +175,7 @@ def test_what_it_cannot_do_is_named_and_changes_nothing():
     before = agent(state)
     with pytest.raises(ValueError, match="cannot evaluate"):
         agent.fit(pendulum(), agent.policy)
-    with pytest.raises(ValueError, match="real vectors"):
+    with pytest.raises(ValueError, match="these are continuous"):
         agent.act([0, 0, 0], action_mask=[True])
     with pytest.raises(ValueError, match="NaN"):
         agent.act([0, 0, np.nan])

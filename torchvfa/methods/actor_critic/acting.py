@@ -71,7 +71,7 @@ class ActorPolicy(MaskedPolicy):
     def __call__(self, state: Any, action_mask: Any = None) -> Tensor:
         spaces = self.method.bound_spaces
         if action_mask is not None:
-            spaces.actions.read_mask(action_mask)  # raises, since real vectors have no masks
+            spaces.actions.read_mask(action_mask)  # raises, since continuous actions have no masks
         states = spaces.as_states(state)
         action = self._act(states.reshape(-1, spaces.state_size)).to(states.device)
         return action.unflatten(0, states.shape[:-1]) if states.ndim > 1 else action[0]
