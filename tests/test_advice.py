@@ -27,6 +27,7 @@ FOREIGN = [
     callbacks.ModelCheckpoint,
     DQN,
     PPO,
+    PPO.learn,
     gymnasium.make,
     np.unique,
 ]

@@ -79,5 +79,5 @@ def test_it_stops_before_it_fits_noise_with_as_many_features_as_rows():
 
 
 def test_features_too_large_for_memory_are_refused():
-    with pytest.raises(MemoryError, match="fewer rows or columns"):
+    with pytest.raises(MemoryError, match="fewer transitions or features"):
         CBEBF(lambda state: scipy.sparse.coo_array((len(state), 10**11)), gamma=GAMMA).fit(drift(100))

@@ -29,7 +29,9 @@ class SparseRows:
             matrix = features(state[start : start + CHUNK_ROWS]).to_sparse_coo().coalesce()
             if not start:
                 entries = 5 * len(matrix.values()) * len(state) // len(matrix) + 8 * matrix.shape[1] * outputs
-                check_memory("Holding the sparse features", entries, "Use fewer transitions.", device=state.device)
+                check_memory(
+                    "Holding the sparse features", entries, "Use fewer transitions or features.", device=state.device
+                )
             if action is not None and outputs > 1:
                 row, column = matrix.indices()
                 places = torch.stack([row, column * outputs + action[start + row]])
