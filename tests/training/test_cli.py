@@ -314,7 +314,7 @@ def test_ctrl_c_waits_for_the_round_unless_pressed_again(presses, steps, tmp_pat
 def test_a_file_never_chooses_a_module_to_import(tmp_path):
     run(tmp_path, *SWING_UP, "--env", "torchvfa:torchvfa/SwingUp-v0", "--steps", 40)
     assert "pass --env torchvfa:" in error_of("evaluate", tmp_path)
-    assert "--env ID" in error_of("fit", "--ckpt_path", tmp_path)
+    assert "pass --env torchvfa:" in error_of("fit", "--ckpt_path", tmp_path)
 
 
 def command(*arguments):
